@@ -1,0 +1,40 @@
+"""A fast data loading service that gives the same bytes whatever its workers do."""
+
+from dataloader import datasets, samplers, transforms
+from dataloader.client.loader import Loader, connect
+from dataloader.client.service import Service, serve
+from dataloader.errors import ConfigError, DataError, Error, ServiceError
+from dataloader.pipeline.batch import Batch, Example
+from dataloader.pipeline.context import empty, rng
+from dataloader.pipeline.dataset import RandomDataset, StreamDataset
+from dataloader.pipeline.registry import create, register
+from dataloader.pipeline.stages import TensorTransform, Transform
+from dataloader.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+
+__all__ = [
+    "Batch",
+    "BatchSampler",
+    "ConfigError",
+    "DataError",
+    "Error",
+    "Example",
+    "Loader",
+    "RandomDataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "Service",
+    "ServiceError",
+    "StreamDataset",
+    "TensorTransform",
+    "Transform",
+    "connect",
+    "create",
+    "datasets",
+    "empty",
+    "register",
+    "rng",
+    "samplers",
+    "serve",
+    "transforms",
+]

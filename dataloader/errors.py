@@ -1,0 +1,55 @@
+"""Errors, sorted by who must act."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of everything that this library raises."""
+
+
+class ConfigError(Error, ValueError):
+    """Something that you passed is wrong."""
+
+
+class DataError(Error):
+    """A dataset or transform failed. The original exception is the `__cause__`."""
+
+    def __init__(self, message: str, stage: str | None = None, index: int | None = None) -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.index = index
+
+
+class ServiceError(Error):
+    """A process or the network failed."""
+
+
+class WaitTimeout(ServiceError, TimeoutError):
+    """A client's `timeout` passed. Nothing is lost, and the call can be repeated."""
+
+
+def whole(name: str, value: object, least: int = 0) -> int:
+    """Return `value` as an int, or say why argument `name` cannot take it."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        if least <= int(value) < 2**63:
+            return int(value)
+        if int(value) >= least:
+            raise ConfigError(f"{name} must be below 2**63, got {value!r}")
+    raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}")
+
+
+def seconds(name: str, value: object) -> float:
+    """Return `value` as a duration, or say why argument `name` cannot take it."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
+        return float(value)
+    raise ConfigError(f"{name} must be a number of seconds above 0, got {value!r}")
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = sorted(valid)
+    listing = f"valid names: {', '.join(names) or 'none'}"
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    return f"did you mean {close[0]!r}? ({listing})" if close else listing

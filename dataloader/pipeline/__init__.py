@@ -1,0 +1,1 @@
+"""What the batches are. Nothing here knows a socket or a process."""

@@ -1,0 +1,198 @@
+"""Making one batch from its order: read, transform, stack; and find the sample when that fails."""
+
+import socket
+import sys
+import time
+import urllib.error
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader.errors import ConfigError, ServiceError
+from dataloader.pipeline import fields, stages
+from dataloader.pipeline.batch import Fields, Indices
+from dataloader.pipeline.context import Allocate, Key, Scope
+from dataloader.pipeline.dataset import Recipe
+from dataloader.pipeline.failure import Failed, Failure
+from dataloader.pipeline.fields import Samples
+from dataloader.pipeline.orders import Order
+from dataloader.pipeline.reader import Readers
+from dataloader.pipeline.rows import IndexRows, LaneRows, Rows
+from dataloader.pipeline.shards import Stream
+from dataloader.pipeline.spec import Spec
+from dataloader.pipeline.stages import StageFailure
+
+Load = Callable[[str], tuple[Any, Sequence[Any]]]  # a fresh copy of a part, and its generators
+NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
+# These say nothing about a sample, and skipping them would make the data depend on luck.
+_NEVER_SKIPPED = (
+    PermissionError,
+    ConnectionError,
+    TimeoutError,
+    MemoryError,
+    ImportError,
+    socket.gaierror,
+    urllib.error.URLError,
+    ConfigError,
+    ServiceError,
+)
+
+
+class Made(NamedTuple):
+    fields: Fields
+    indices: Indices | None
+    size: int
+    pad: int
+    skipped: list[str]
+
+
+class Maker:
+    """A worker's copy of a pipeline."""
+
+    def __init__(self, spec: Spec, load: Load) -> None:
+        self.spec = spec
+        # Told what is about to be done and to which sample, in case that kills the process.
+        self.note: Callable[[str, int | None], None] = lambda text, index: None
+        self.reading = 0.0  # seconds spent in a stream's readers
+        recipe: Recipe
+        recipe, owned = load("recipe")
+        self._stages, self._owned = recipe.stages, list(owned)
+        self._random = any(stage.random for stage in self._stages)
+        self._opened = spec.lanes is not None
+        if spec.lanes:
+            load("source")  # its imports then happen once, before the workers are forked
+            sizes = load("order")[0]
+            stream = Stream(spec, sizes, lambda: load("source"), lambda t: self.note(t, None))
+            self.readers = Readers(stream)
+        else:
+            self._dataset, owned = load("source")
+            self._owned += owned
+            self._random |= not self._dataset.thread_safe
+
+    def make(
+        self,
+        order: Order,
+        allocate: Allocate,
+        carried: Sequence[Samples | None] = (),
+        careful: bool = False,
+    ) -> Made:
+        """Raises `Failed`. If `careful`, each sample is first noted and tried alone."""
+        cut = order.cut
+        if not self._opened:
+            self._open()
+        source: Rows
+        if self.spec.lanes:
+            began = time.perf_counter()
+            source = LaneRows(self.readers, order, carried)
+            self.reading += time.perf_counter() - began
+            self.note("", None)
+        else:
+            source = IndexRows(self.spec, self._dataset, order)
+        key = (b"batch", self.spec.seed, cut.epoch, cut.start)
+        good, size = np.arange(max(cut.count, 1)), cut.count + cut.pad
+        if careful:
+            self._try_alone(source, good, key, noting=True)
+            self.note(f"{source.name(good)} together", None)
+        skipped: list[str] = []
+        while True:
+            rows = good if len(good) == size else np.resize(good, size)
+            had_torch = "torch" in sys.modules
+            try:
+                made = self._run(source, rows, Scope(key, allocate))
+            except StageFailure as failure:
+                bad = self._blame(source, rows, key, failure)
+                skipped += [text for row, text in bad.items() if row < cut.count]
+                good = good[~np.isin(good, list(bad))]
+                if not len(good):
+                    good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
+                continue
+            if had_torch or "torch" not in sys.modules:  # else it was imported unseeded: once more
+                pad = size - cut.count + len(skipped)
+                return Made(made, source.indices(rows), size, pad, skipped)
+
+    def _open(self) -> None:
+        self.note(f"{self.spec.name}.open", None)
+        try:
+            with Scope((b"open", self.spec.seed)) as scope:
+                scope.seed(self._owned)
+                self._dataset.open()
+        except Exception as error:
+            raise Failed(Failure.of(error, f"{self.spec.name}.open", "a new worker")) from error
+        self._opened = True
+        self.note("", None)
+
+    def _run(self, source: Rows, rows: Indices, scope: Scope) -> Fields:
+        with scope:
+            if self._random or self._owned:
+                scope.seed(self._owned)
+            samples = stages.apply(self._stages, source.read(rows))
+            try:
+                columns = fields.stack(samples)
+                fields.refuse_ragged(columns)
+            except Exception as error:
+                raise StageFailure("stacking") from error
+            return columns
+
+    def _try_alone(
+        self, source: Rows, rows: Indices, key: Key, noting: bool = False
+    ) -> dict[int, StageFailure]:
+        """The failures of the rows that fail by themselves."""
+        failures = {}
+        for row in np.unique(rows).reshape(-1, 1):
+            if noting:
+                self.note(source.name(row), _index(source, row))
+            try:
+                self._run(source, row, Scope(key))
+            except StageFailure as failure:
+                if failure.separable:
+                    failures[int(row[0])] = failure
+                    if self.spec.max_skipped is None and not noting:
+                        break
+        return failures
+
+    def _blame(
+        self, source: Rows, rows: Indices, key: Key, failure: StageFailure
+    ) -> dict[int, str]:
+        """The rows to skip, each with the reason. Raises `Failed` if they cannot be skipped."""
+        culprits = {}
+        if failure.row is not None and self._rows_line_up(failure):
+            culprits = {int(rows[failure.row]): failure}
+        elif failure.separable:
+            culprits = self._try_alone(source, rows, key)
+        if not culprits:
+            raise Failed(_report(failure, source, rows))
+        reports = {row: _report(why, source, np.array([row])) for row, why in culprits.items()}
+        for row, why in culprits.items():
+            if self.spec.max_skipped is None or not _skippable(why.__cause__):
+                raise Failed(reports[row])
+        return {row: report.message.partition("\n")[0] for row, report in reports.items()}
+
+    def _rows_line_up(self, failure: StageFailure) -> bool:
+        """Whether no stage before the failed one could have moved the samples."""
+        for stage in self._stages:
+            if stage.name == failure.stage:
+                break
+            if stage.verb != "map":
+                return False
+        return True
+
+    def _stand_in(self, source: Rows, row: int, size: int, bad: dict[int, str]) -> Indices:
+        if row >= size + NEIGHBOURS:
+            last = next(iter(bad.values()))
+            raise Failed(Failure(f"a whole batch and {NEIGHBOURS} more samples failed; {last}"))
+        return np.array([row])
+
+
+def _report(failure: StageFailure, source: Rows, rows: Indices) -> Failure:
+    assert failure.__cause__
+    return Failure.of(failure.__cause__, failure.stage, source.name(rows), _index(source, rows))
+
+
+def _index(source: Rows, rows: Indices) -> int | None:
+    indices = source.indices(rows) if len(rows) == 1 else None
+    return None if indices is None else int(indices[0])
+
+
+def _skippable(error: BaseException | None) -> bool:
+    return error is None or (not isinstance(error, _NEVER_SKIPPED) and _skippable(error.__cause__))

@@ -1,0 +1,86 @@
+"""The samples of one order, by their row in it, for both access policies."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataloader.errors import ConfigError
+from dataloader.pipeline import fields
+from dataloader.pipeline.batch import Indices
+from dataloader.pipeline.failure import Failed, Failure
+from dataloader.pipeline.fields import Samples
+from dataloader.pipeline.orders import Order, Piece
+from dataloader.pipeline.reader import Readers
+from dataloader.pipeline.spec import Spec
+from dataloader.pipeline.stages import StageFailure
+
+
+class Rows(Protocol):
+    """Rows past the order's end are neighbouring samples, to stand in when all are skipped."""
+
+    def read(self, rows: Indices) -> Samples: ...
+    def indices(self, rows: Indices) -> Indices | None: ...
+    def name(self, rows: Indices) -> str: ...
+
+
+class IndexRows:
+    def __init__(self, spec: Spec, dataset: Any, order: Order) -> None:
+        self._spec, self._dataset = spec, dataset
+        self._indices = np.frombuffer(order.indices, np.int64)
+
+    def indices(self, rows: Indices) -> Indices:
+        if (beyond := rows[0] - len(self._indices)) >= 0:
+            first = self._indices[-1] + 1 + beyond
+            return np.full(len(rows), first % self._spec.identity["size"])
+        return self._indices[rows]
+
+    def read(self, rows: Indices) -> Samples:
+        try:
+            samples = fields.as_samples(self._dataset.next(self.indices(rows)))
+            if (count := fields.count(samples)) != len(rows):
+                raise ConfigError(f"next() returned {count} samples for {len(rows)} indices")
+        except Exception as error:
+            raise StageFailure(f"{self._spec.name}.next", separable=True) from error
+        return samples
+
+    def name(self, rows: Indices) -> str:
+        indices = self.indices(rows).tolist()
+        if len(indices) == 1:
+            return f"sample {indices[0]}"
+        return f"samples {', '.join(map(str, indices[:8]))}{', ...' * (len(indices) > 8)}"
+
+
+class LaneRows:
+    def __init__(self, readers: Readers, order: Order, carried: Sequence[Samples | None]) -> None:
+        self._readers, self._cut, self._last = readers, order.cut, order.pieces[-1]
+        parts = []
+        for row, piece in enumerate(order.pieces):
+            sent = carried[row] if row < len(carried) else None
+            parts += readers.read(piece) if sent is None else [sent]
+        try:
+            self._samples = fields.join(parts)
+        except ValueError as error:
+            raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
+        self._count = fields.count(self._samples)
+        if self._count != sum(piece.stop - piece.start for piece in order.pieces):
+            message = "a stream was shorter on a second reading; set repeatable = False on it"
+            raise Failed(Failure(message))
+
+    def indices(self, rows: Indices) -> None:
+        return None
+
+    def read(self, rows: Indices) -> Samples:
+        if (beyond := int(rows[0]) - self._count) < 0:
+            return fields.take(self._samples, rows)
+        last = self._last
+        for at in (last.stop + beyond, max(0, last.start - 1 - beyond)):
+            if parts := self._readers.read(Piece(last.epoch, last.lane, at, at + 1)):
+                break
+        return fields.take(parts[0], np.zeros(len(rows), np.int64))
+
+    def name(self, rows: Indices) -> str:
+        first = f"position {self._cut.start + rows[0]} of epoch {self._cut.epoch}"
+        return (
+            f"the sample at {first}" if len(rows) == 1 else f"the {len(rows)} samples from {first}"
+        )

@@ -1,0 +1,92 @@
+"""Samplers: the order in which an epoch visits a random dataset."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dataloader.errors import ConfigError, whole
+from dataloader.pipeline.batch import Indices
+from dataloader.pipeline.registry import register
+from dataloader.pipeline.shuffle import permute
+
+
+class Sampler(ABC):
+    """Subclass this with an `indices` that depends on the epoch alone and covers all ranks.
+
+    A loader gives its own seed to a sampler whose `seed` is None.
+    """
+
+    seed: int | None = None
+
+    def size(self) -> int:
+        """Samples per epoch. Override it to save computing an epoch's indices."""
+        return len(self.indices(0))
+
+    @abstractmethod
+    def indices(self, epoch: int = 0) -> Indices | Sequence[int]:
+        """The epoch's sample indices, in order."""
+
+
+class SeekableSampler(Sampler):
+    """A sampler that computes any part of an epoch on its own, in no memory per sample."""
+
+    def __init__(self, size: int, seed: int | None = None) -> None:
+        self._size = whole("size", size)
+        self.seed = None if seed is None else whole("seed", seed)
+        self._drawn = secrets.randbits(63)
+
+    def size(self) -> int:
+        return self._size
+
+    def indices(self, epoch: int = 0) -> Indices:
+        return self.between(whole("epoch", epoch), 0, self._size)
+
+    @abstractmethod
+    def between(self, epoch: int, start: int, stop: int) -> Indices:
+        """`indices(epoch)[start:stop]`, for 0 <= start <= stop <= size."""
+
+    def _seed(self) -> int:
+        return self._drawn if self.seed is None else self.seed
+
+
+@register("sequential")
+class SequentialSampler(SeekableSampler):
+    """Every sample once, in order."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+
+    def between(self, epoch: int, start: int, stop: int) -> Indices:
+        return np.arange(start, stop, dtype=np.int64)
+
+
+@register("random")
+class RandomSampler(SeekableSampler):
+    """Every sample once, in a new order each epoch."""
+
+    def between(self, epoch: int, start: int, stop: int) -> Indices:
+        return permute((b"samples", self._seed(), epoch), self._size, start, stop)
+
+
+class BatchSampler:
+    """Cuts a sampler's indices into batches."""
+
+    def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool = False) -> None:
+        if not isinstance(sampler, Sampler):
+            raise ConfigError(
+                f"BatchSampler needs a sampler, such as RandomSampler(size); got {sampler!r}"
+            )
+        self.sampler = sampler
+        self.batch_size = whole("batch_size", batch_size, 1)
+        self.drop_last = drop_last
+
+    def num_batches(self) -> int:
+        full, rest = divmod(self.sampler.size(), self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def batches(self, epoch: int = 0) -> Iterator[Indices]:
+        indices = np.asarray(self.sampler.indices(epoch), dtype=np.int64)
+        for start in range(0, self.num_batches() * self.batch_size, self.batch_size):
+            yield indices[start : start + self.batch_size]

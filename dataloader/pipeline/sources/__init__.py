@@ -1,0 +1,1 @@
+"""The built-in datasets, exported by `dataloader.datasets`."""

@@ -1,0 +1,1 @@
+"""The built-in transforms, exported by `dataloader.transforms`."""
