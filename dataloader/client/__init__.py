@@ -1,0 +1,1 @@
+"""The trainer's side: `Loader`, `serve`, `connect` and the bounded queue."""

@@ -1,0 +1,212 @@
+"""What fills a queue: a service's workers, or this process itself.
+
+Neither has a thread. Workers go on filling the client's credits while the trainer is busy, and
+their deliveries wait in the inbox.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import msgspec
+
+from dataloader.client.queue import Queue
+from dataloader.errors import ServiceError, WaitTimeout
+from dataloader.pipeline.context import generators_kept
+from dataloader.pipeline.failure import Failed, Failure
+from dataloader.pipeline.lanes import planner_for
+from dataloader.pipeline.maker import Maker
+from dataloader.pipeline.orders import Length, Order, Sample, Scan
+from dataloader.pipeline.planner import run_sampler
+from dataloader.pipeline.spec import Spec
+from dataloader.transport import messages as m
+from dataloader.transport import sockets
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.codec import Arena
+from dataloader.transport.inbox import Inbox, Loan, Parcel
+from dataloader.transport.packing import run_scan, write_batch
+
+log = logging.getLogger("dataloader")
+FIRST_REMINDER = 1.0  # seconds without an answer before saying hello again; then it doubles
+MAX_REMINDER = 16.0
+WAKE_EVERY = 0.25
+
+
+class Feed(Protocol):
+    spec: Spec
+
+    def wait(self, queue: Queue, timeout: float | None) -> None:
+        """Return when the queue has a step that is due."""
+
+    def refill(self, queue: Queue) -> None:
+        """A step was taken."""
+
+
+class ServiceFeed:
+    """`hello` has the client's limits. `check` raises if a service that we own has stopped."""
+
+    def __init__(
+        self,
+        address: Address,
+        hello: m.ClientHello,
+        timeout: float | None,
+        resources: ExitStack,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.address, self._check = address, check
+        self._link = sockets.Link(address)
+        resources.callback(self._link.close)
+        self._greet = self._await_greeting(min(timeout or math.inf, sockets.ABSENCE))
+        self.spec = self._greet.spec
+        self._inbox = Inbox(address.new_inbox())
+        resources.callback(self._inbox.close)
+        self._hello = msgspec.structs.replace(hello, inbox=self._inbox.path)
+        self._introduced = False
+        self._broken = ""
+
+    def _await_greeting(self, wait: float) -> m.Greet:
+        deadline = time.monotonic() + wait
+        while (left := deadline - time.monotonic()) > 0:
+            self._link.socket.poll(math.ceil(min(left, WAKE_EVERY) * 1000))
+            for message in self._link.receive():
+                if isinstance(message, m.Greet):
+                    return message
+            self._check()
+        raise WaitTimeout(
+            f"no service answered at {self.address.text} within {wait:g} s; "
+            "start one with `dataloader serve CONFIG` or dl.serve"
+        )
+
+    def refill(self, queue: Queue) -> None:
+        self._inbox.release()
+        if ask := queue.ask():
+            self._link.send(ask)
+            self._receive(queue, 0)
+
+    def wait(self, queue: Queue, timeout: float | None) -> None:
+        began = heard = seen = time.monotonic()
+        reminder, wait = FIRST_REMINDER, 0.0
+        while True:
+            if self._receive(queue, wait):
+                heard = time.monotonic()
+            if self._broken:
+                raise ServiceError(self._broken)
+            if queue.due():
+                return
+            ask, now = queue.ask(urgent=True), time.monotonic()
+            if not self._introduced or now - heard > reminder:
+                if self._introduced:
+                    reminder = min(2 * reminder, MAX_REMINDER)
+                self._say_hello(queue)
+                heard = now
+            elif ask:
+                self._link.send(ask)
+            if queue.due():
+                return
+            if self._link.connected:
+                seen = now
+            else:
+                self._check()
+            if now - seen > sockets.ABSENCE:
+                away = f"has been away for {sockets.ABSENCE:g} s"
+                raise ServiceError(f"the service at {self.address.text} {away}")
+            if timeout and now - began >= timeout:
+                raise WaitTimeout(
+                    f"no batch came from {self.address.text} within timeout={timeout:g} s. "
+                    "Check that it has workers; the call can be repeated"
+                )
+            wait = min(WAKE_EVERY, began + (timeout or math.inf) - now)
+
+    def _say_hello(self, queue: Queue) -> None:
+        self._hello.credits, self._hello.held = queue.summary()
+        self._link.send(self._hello)
+        self._introduced = True
+
+    def _receive(self, queue: Queue, wait: float) -> bool:
+        """Put what has come into the queue, and say whether there was a batch."""
+        # ZeroMQ's descriptor signals only changes, so the link is drained before each sleep.
+        if self._read_link(queue):
+            wait = 0
+        delivered = False
+        for cut, parcel in self._inbox.receive(wait, self._link.fd):
+            queue.answer(cut, parcel)
+            delivered = True
+        return delivered
+
+    def _read_link(self, queue: Queue) -> bool:
+        messages = list(self._link.receive())
+        for message in messages:
+            match message:
+                case m.Pace():
+                    queue.pace = message
+                case m.Refused():
+                    queue.answer(message.cut, message.failure)
+                case Length():
+                    queue.learn_length(message.epoch, message.samples)
+                case m.Greet():
+                    self._greeted(message, queue)
+        return bool(messages)
+
+    def _greeted(self, greet: m.Greet, queue: Queue) -> None:
+        service = f"the service at {self.address.text}"
+        if greet.spec.signature != self.spec.signature:
+            self._broken = f"{service} came back with another pipeline; connect again to use it"
+        elif self.spec.live and greet.coordinator != self._greet.coordinator:
+            self._broken = f"{service} was restarted, and a live source cannot be replayed"
+        if self._broken:
+            raise ServiceError(self._broken)
+        self._say_hello(queue)
+
+
+class InlineFeed:
+    """Makes each batch when it is due, with the planner and maker that a service would use."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.spec = bundle.spec
+        self._order = bundle.load("order")
+        self._planner = planner_for(self.spec, lambda: self._order[0])
+        self._maker = Maker(self.spec, bundle.load)
+        self._epoch = 0
+
+    def refill(self, queue: Queue) -> None:
+        if queue.position.epoch != self._epoch:
+            for epoch in range(self._epoch, min(queue.position.epoch, self._epoch + 1024)):
+                self._planner.forget(epoch)
+            self._epoch = queue.position.epoch
+
+    def wait(self, queue: Queue, timeout: float | None) -> None:
+        with generators_kept():
+            while True:
+                queue.ask(urgent=True)
+                if queue.due():
+                    return
+                self._work(queue)
+
+    def _work(self, queue: Queue) -> None:
+        cut = queue.summary()[0][0]
+        match plan := self._planner.plan(cut):
+            case Order():
+                queue.answer(cut, self._make(plan))
+            case Length():
+                queue.learn_length(plan.epoch, plan.samples)
+            case Failure():
+                queue.answer(cut, plan)
+                self._planner.retry(cut.epoch)
+            case [Scan() as need, *_]:
+                self._planner.learn(need, run_scan(self._maker, need))
+            case [Sample() as need]:
+                self._planner.learn(need, run_sampler(self.spec, *self._order, need.epoch))
+
+    def _make(self, order: Order) -> Any:
+        arena = Arena()
+        try:
+            where = write_batch(self._maker, order, arena)
+        except Failed as failed:
+            # The real exception, with its frames, is what a debugger wants.
+            error, cause = failed.failure.error(), failed.__cause__
+            raise error from cause or error.__cause__
+        return Parcel(Loan(arena.buffer, set()), *where)

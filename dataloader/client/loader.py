@@ -1,0 +1,339 @@
+"""The loader that a training script iterates: epochs, checkpoints and the life of its feed."""
+
+import logging
+import math
+import os
+import secrets
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+
+from dataloader.client import checkpoint
+from dataloader.client.feeds import Feed, InlineFeed, ServiceFeed
+from dataloader.client.queue import Queue
+from dataloader.client.reading import Reading, from_environment
+from dataloader.client.service import Service, scale, settings_from
+from dataloader.errors import ConfigError, DataError, ServiceError, whole
+from dataloader.pipeline.batch import Batch
+from dataloader.pipeline.cuts import LastBatch, Position, Step
+from dataloader.pipeline.failure import Failure
+from dataloader.pipeline.sampler import BatchSampler, Sampler
+from dataloader.pipeline.spec import Batching, Pipeline, Spec
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.host import worker_count
+from dataloader.transport.packing import read_batch
+
+log = logging.getLogger("dataloader")
+ASSUMED_LENGTH = 1000  # for `max_share`, at the start of an epoch of unknown length
+
+
+class Loader:
+    """Batches of a dataset, made ahead of time by worker processes. Each `for` is the next epoch.
+
+    Nothing is started or copied until the first batch is wanted.
+
+    Args:
+        dataset: A `RandomDataset`, a `StreamDataset`, or anything with `__len__` and `__getitem__`.
+        batch_size: Samples per batch, on each rank. 1 unless given.
+        shuffle: Use a new order in each epoch.
+        seed: Decides the order, and every random number that the pipeline draws.
+        sampler: An order of your own, in place of `shuffle`.
+        repeat: Run the epochs together as one endless sequence of full batches.
+        workers: How many processes make batches. 0 makes them in this one.
+        threads: How many threads each worker reads a `thread_safe` dataset with.
+        task_timeout: Seconds after which a silent worker is replaced.
+        worker_memory: Growth in bytes, or as in "2GB", after which a worker is replaced.
+        rank: This process's number among `world_size` that share each epoch.
+        world_size: See `rank`.
+        last_batch: "keep", "pad" or "drop" an epoch's incomplete last step.
+        prefetch: The most batches to make ahead. By default, enough to keep the workers busy.
+        prefetch_bytes: The most memory that those may take. 1 GiB by default.
+        ordered: If False, an epoch's batches come as soon as they are ready.
+        timeout: Seconds to wait for a batch before a `ServiceError`, after which you may retry.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        sampler: Sampler | BatchSampler | None = None,
+        repeat: bool = False,
+        workers: int | str = "auto",
+        threads: int = 1,
+        task_timeout: float = 600,
+        worker_memory: int | str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        last_batch: LastBatch | None = None,
+        prefetch: int | None = None,
+        prefetch_bytes: int | str | None = None,
+        ordered: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        self._batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
+        count = worker_count(workers, from_environment("LOCAL_WORLD_SIZE"))
+        self._settings = settings_from(count, threads, task_timeout, worker_memory)
+        self._prepare(
+            Reading.check(rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout)
+        )
+
+    def _prepare(self, reading: Reading) -> None:
+        self._reading, self._pid = reading, os.getpid()
+        self._feed: Feed | None = None
+        self._resources = ExitStack()
+        self._close = weakref.finalize(self, _close, self._resources, self._pid)
+        self._turn = 0  # the newest iterator's number
+        self._taken = 0  # batches given since the position was last set
+        self._skipped = 0  # samples, in this epoch
+        self._logged: set[str] = set()
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        return self._batching.build()
+
+    @cached_property
+    def _spec(self) -> Spec:
+        return self._pipeline.spec
+
+    @cached_property
+    def _queue(self) -> Queue:
+        return Queue(self._reading.cutter(self._spec), self._reading.ordered, self._spec.live)
+
+    def _start(self) -> Feed:
+        if not self._close.alive:
+            raise ServiceError("this loader is closed")
+        if self._feed is None:
+            self._check_ranks()
+            with ExitStack() as resources:
+                self._feed = self._start_feed(resources)
+                self._resources.push(resources.pop_all())
+        return self._feed
+
+    def _start_feed(self, resources: ExitStack) -> Feed:
+        if not self._settings.workers:
+            bundle = Bundle.freeze(self._pipeline, self._settings)
+            resources.callback(bundle.close)
+            return InlineFeed(bundle)
+        address = Address.parse(f"loader-{os.getpid()}-{secrets.token_hex(4)}")
+        service = resources.enter_context(Service(self._pipeline, self._settings, address))
+        return ServiceFeed(address, self._reading.hello(), None, resources, service._check)
+
+    def _check_ranks(self) -> None:
+        lanes, name = self._spec.lanes, self._spec.name
+        if lanes and self._reading.world_size > 1:
+            if lanes.live:
+                raise ConfigError(f"ranks can share the live source {name} only through dl.serve")
+            if not lanes.sized:
+                warnings.warn(
+                    f"{name} has no shard_size(), so every rank must read all of it. "
+                    "Add one, or read it once with dl.serve and dl.connect",
+                    stacklevel=4,
+                )
+
+    def __len__(self) -> int:
+        """This rank's steps in a full epoch."""
+        if (steps := self._queue.cutter.steps()) is None:
+            why = "repeat=True never ends" if self._spec.repeat else "the stream has no size()"
+            raise TypeError(f"this loader has no length: {why}")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._taken and not self._spec.repeat:
+            if self._taken == 1 and self._reading.world_size > 1 and not self._at_end():
+                warnings.warn(
+                    "an epoch was left after one batch, so this rank is now an epoch ahead of any "
+                    "that did not do the same. To look at a batch, use loader.peek()",
+                    stacklevel=2,
+                )
+            self._seek(Position(self.epoch + 1))
+        self._turn += 1
+        return Epoch(self)
+
+    def _seek(self, position: Position, skipped: int = 0) -> None:
+        if self._taken:
+            self._turn += 1
+        self._queue.seek(position)
+        self._taken, self._skipped = 0, skipped
+
+    def _due(self) -> tuple[Step, Any]:
+        """The next step and its parcel, waiting if need be. Raises the step's failure."""
+        if os.getpid() != self._pid:
+            self._adopt_fork()
+        queue = self._queue
+        while not (self._feed and (due := queue.due())):
+            self._start().wait(queue, self._reading.timeout)
+        step, answer = due
+        if isinstance(answer, Failure):
+            queue.retry(step)
+            raise answer.error()
+        return due
+
+    def _adopt_fork(self) -> None:
+        if self._feed:
+            raise ServiceError("a loader that has started cannot be used in a forked process")
+        self._pid = os.getpid()
+        self._close.detach()
+        self._close = weakref.finalize(self, _close, self._resources, self._pid)
+
+    def _open(self, step: Step, written: Any) -> tuple[Batch, list[str]]:
+        assert step.cut
+        return read_batch(written, step.cut.epoch, step.cut.start // self._queue.cutter.stride)
+
+    def _next(self) -> Batch | None:
+        step, parcel = self._due()
+        if step.cut is None:
+            self._seek(step.after)
+            return None
+        batch, skipped = self._open(step, parcel.open())
+        if skipped:
+            self._count_skipped(skipped, step)
+        self._queue.take(step)
+        self._taken += 1
+        if step.after.epoch != step.before.epoch:
+            self._skipped = 0
+        assert self._feed
+        self._feed.refill(self._queue)
+        return batch
+
+    def _count_skipped(self, lines: list[str], step: Step) -> None:
+        share = self._spec.max_skipped or 0
+        length = self._spec.size or max(ASSUMED_LENGTH, step.after.samples)
+        if self._skipped + len(lines) > math.ceil(share * length):
+            raise DataError(
+                f"{self._skipped + len(lines)} samples have failed in this epoch, more than "
+                f"skip_errors(max_share={share:g}) allows of {length}. The last: {lines[-1]}"
+            )
+        self._skipped += len(lines)
+        for line in lines:
+            if line not in self._logged:
+                self._logged.add(line)
+                log.warning("skipped: %s", line)
+
+    def peek(self) -> Batch:
+        """A copy of the next batch. Nothing moves."""
+        step, parcel = self._due()
+        if step.cut is not None:
+            return self._open(step, parcel.open(copy=True))[0]
+        if step.before.samples == 0 or self._spec.live:
+            raise ConfigError("there is no batch to peek at: this rank's epoch has none left")
+        self._queue.seek(step.after)
+        try:
+            return self.peek()
+        finally:
+            self._queue.seek(step.before)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being read, or that the next `for` will read."""
+        return self._queue.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A position just restored inside that epoch is kept."""
+        if whole("epoch", epoch) != self.epoch or self._taken:
+            self._seek(Position(int(epoch)))
+
+    def _at_end(self) -> bool:
+        return self._queue.cutter.ends_at(self._queue.position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch, as small JSON-safe data."""
+        spec = self._spec
+        if self._taken and spec.size is None and not spec.repeat and not spec.live and self._feed:
+            with suppress(DataError, ServiceError):
+                self._due()  # only reading on tells whether that was the epoch's last batch
+        position = self._queue.position
+        if self._taken and self._at_end():
+            return checkpoint.save(spec, Position(position.epoch + 1), 0)
+        if self._taken and not self._reading.ordered:
+            raise ConfigError("with ordered=False, a state can be taken only between epochs")
+        return checkpoint.save(spec, position, self._skipped)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from any rank's state. Unless `strict` is False, the pipeline must be the same."""
+        self._seek(*checkpoint.restore(self._spec, state, strict))
+
+    def scale(self, workers: int) -> None:
+        """Set the number of workers in each pool. The batches stay the same."""
+        if isinstance(self._feed, ServiceFeed):
+            scale(self._feed.address, workers)
+        elif self._feed is None:
+            self._settings = msgspec.structs.replace(self._settings, workers=worker_count(workers))
+        else:
+            raise ConfigError("this loader runs inline (workers=0), and has no pool to scale")
+
+    def close(self) -> None:
+        """Stop what this loader started. Batches that you hold stay valid."""
+        if self._feed:
+            self._queue.clear()
+        self._feed = None
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+
+class Epoch(Iterator[Batch]):
+    """One `for` over a loader."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._turn, self._ended = loader, loader._turn, False
+
+    def __next__(self) -> Batch:
+        if self._ended:
+            raise StopIteration
+        if self._turn != self._loader._turn:
+            raise ConfigError(
+                "this iterator was ended by a newer iter(), set_epoch() or load_state_dict(): a "
+                "loader has one position. Use a second loader to read two places at once"
+            )
+        if (batch := self._loader._next()) is None:
+            self._ended = True
+            raise StopIteration
+        return batch
+
+
+def _close(resources: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        resources.close()
+
+
+def connect(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    last_batch: LastBatch | None = None,
+    prefetch: int | None = None,
+    prefetch_bytes: int | str | None = None,
+    ordered: bool = True,
+    timeout: float | None = None,
+) -> Loader:
+    """A loader that reads from a running service. See `Loader` for the arguments.
+
+    It waits 60 seconds for the service to appear, or `timeout` if that is less.
+    """
+    reading = Reading.check(
+        rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout
+    )
+    loader = Loader.__new__(Loader)
+    loader._prepare(reading)
+    with ExitStack() as resources:
+        loader._feed = ServiceFeed(Address.parse(address), reading.hello(), timeout, resources)
+        loader._resources.push(resources.pop_all())
+    loader._spec = loader._feed.spec
+    return loader

@@ -1,0 +1,108 @@
+"""The bounded queue: a client's next steps, and the answers that have come. There is no I/O.
+
+Each step in the queue is a credit with the coordinator. Answers are matched by cut, so it does not
+matter who sends them, in what order, or how often.
+"""
+
+from collections import deque
+from typing import Any
+
+from dataloader.pipeline.cuts import Cut, Cutter, Position, Step
+from dataloader.transport.messages import MAX_CREDITS, Ask, Pace
+
+
+class Queue:
+    def __init__(self, cutter: Cutter, ordered: bool = True, live: bool = False) -> None:
+        self.cutter, self._ordered, self._live = cutter, ordered, live
+        self.pace = Pace(1, 1)
+        self.position = self._frontier = Position()  # of the first step, and after the last
+        self._steps: deque[Step] = deque()
+        self._credits: dict[Cut, Any] = {}  # in order, each with its answer or None
+        self._new: dict[Cut, None] = {}  # the coordinator has not heard of these yet
+        self._spent: list[Cut] = []
+
+    def seek(self, position: Position) -> None:
+        """Move to `position`, keeping what was prefetched from there on."""
+        while self._steps and self._steps[0].before != position:
+            self._spend(self._steps.popleft())
+        self.position = position
+        if not self._steps:
+            self._frontier = position
+        lengths = self.cutter.lengths
+        for epoch in [epoch for epoch in lengths if epoch < position.epoch]:
+            del lengths[epoch]
+
+    def clear(self) -> None:
+        """Give up everything that was prefetched."""
+        while self._steps:
+            self._spend(self._steps.pop())
+        self._frontier = self.position
+
+    def ask(self, urgent: bool = False) -> Ask | None:
+        """Fill the queue with steps. Unless `urgent`, wait until that makes a whole run."""
+        room = min(self.pace.window, MAX_CREDITS) - len(self._steps)
+        if not urgent and room < self.pace.run and self._steps:
+            return None
+        for _ in range(room if urgent else room - room % self.pace.run or room):
+            if self._live and self._steps and self._steps[-1].cut is None:
+                break  # reading a live source's next epoch would use its samples up
+            step = self.cutter.step(self._frontier)
+            self._steps.append(step)
+            self._frontier = step.after
+            if step.cut:
+                self._credits[step.cut] = self._new[step.cut] = None
+        if not self._new and not self._spent:
+            return None
+        ask = Ask(list(self._new), self._spent)
+        self._new, self._spent = {}, []
+        return ask
+
+    def summary(self) -> tuple[list[Cut], list[tuple[Cut, int]]]:
+        """For a hello, which stands for every ask so far: all credits, and those answered."""
+        self._new, self._spent = {}, []
+        held = [(c, getattr(a, "nbytes", 0)) for c, a in self._credits.items() if a is not None]
+        return list(self._credits), held
+
+    def answer(self, cut: Cut, answer: Any) -> None:
+        if self._credits.get(cut, answer) is None:
+            self._credits[cut] = answer
+
+    def learn_length(self, epoch: int, samples: int) -> None:
+        """Cut again the steps that took the epoch to be longer."""
+        if self.cutter.length(epoch) is not None:
+            return
+        self.cutter.lengths[epoch] = samples
+        wrong = next((s for s in self._steps if self.cutter.step(s.before) != s), None)
+        while wrong and self._frontier != wrong.before:
+            step = self._steps.pop()
+            self._spend(step)
+            self._frontier = step.before
+
+    def due(self) -> tuple[Step, Any] | None:
+        """The step that can be taken now, with its answer. The end of an epoch needs none."""
+        for step in self._steps:
+            if step.cut is None:
+                return (step, None) if step is self._steps[0] else None
+            if (answer := self._credits[step.cut]) is not None:
+                return step, answer
+            if self._ordered:
+                break
+        return None
+
+    def take(self, step: Step) -> None:
+        self._steps.remove(step)
+        self._spend(step)
+        self.position = self._steps[0].before if self._steps else self._frontier
+
+    def retry(self, step: Step) -> None:
+        """Forget that a step failed. It is asked for again when next wanted."""
+        if self._ordered:
+            self.clear()  # those after it may have failed for the same passing reason
+        elif step.cut:
+            self._credits[step.cut] = None  # the next hello shows it as missing
+
+    def _spend(self, step: Step) -> None:
+        if step.cut:
+            del self._credits[step.cut]
+            self._new.pop(step.cut, None)
+            self._spent.append(step.cut)

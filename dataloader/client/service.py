@@ -1,0 +1,180 @@
+"""Starting a service, and owning its processes."""
+
+import logging
+import os
+import re
+import select
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from contextlib import ExitStack, suppress
+from typing import Any, Self, get_args
+
+from dataloader.errors import ConfigError, ServiceError, seconds, whole
+from dataloader.pipeline.cuts import LastBatch
+from dataloader.pipeline.sampler import BatchSampler, Sampler
+from dataloader.pipeline.spec import Batching, Pipeline
+from dataloader.transport import messages as m
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.host import ONE_THREAD, worker_count
+from dataloader.transport.sockets import ABSENCE, Link
+
+CLOSE_WAIT = 10
+
+
+class Service:
+    """A running coordinator, and its own pool if it has one. `serve` makes it."""
+
+    def __init__(self, pipeline: Pipeline, settings: m.Settings, address: Address) -> None:
+        self._address, self._reason = address, ""
+        with ExitStack() as passed:
+            bundle = Bundle.freeze(pipeline, settings)
+            passed.callback(bundle.close)
+            lock = address.lock()
+            passed.callback(os.close, lock)
+            self._lifeline, theirs = socket.socketpair()
+            fds = bundle.fd, passed.enter_context(theirs).fileno(), lock
+            level = logging.getLogger("dataloader").getEffectiveLevel()
+            arguments = map(str, (address.text, os.getpid(), level, *fds))
+            path = os.pathsep.join(map(os.path.abspath, sys.path))
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-uPm", "dataloader.workers.keeper", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                env=os.environ | ONE_THREAD | {"PYTHONPATH": path},
+                start_new_session=True,
+            )
+        self._stop = weakref.finalize(
+            self, _stop, self._keeper, self._lifeline, address, os.getpid()
+        )
+        if (first := self._lifeline.recv(1)) != b"\n":
+            self._reason = first.decode(errors="replace")
+            self.wait()
+
+    @property
+    def address(self) -> str:
+        """What to give to `connect` and to `dataloader worker`."""
+        return self._address.text
+
+    def scale(self, workers: int) -> None:
+        """Set the number of workers in each pool."""
+        self._check()
+        scale(self._address, workers)
+
+    def wait(self) -> None:
+        """Block until the service is closed. Raises `ServiceError` if it fails."""
+        self._keeper.wait()
+        if self._stop.alive:
+            self._check()
+
+    def _check(self) -> None:
+        if self._stop.alive and self._keeper.poll() is not None:
+            if select.select([self._lifeline], [], [], 0)[0]:
+                self._reason += self._lifeline.recv(1 << 16).decode(errors="replace")
+            self._reason = self._reason or f"its keeper ended with status {self._keeper.returncode}"
+            self.close()
+        if not self._stop.alive:
+            raise ServiceError(f"the service has stopped: {self._reason or 'it was closed'}")
+
+    def close(self) -> None:
+        """Stop the service's processes and remove its files."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+
+def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) -> None:
+    with lifeline:
+        if os.getpid() != owner:
+            return  # a fork of the owner is exiting
+        with suppress(OSError):
+            lifeline.shutdown(socket.SHUT_WR)
+        # Its end closes when it exits: a faster sign than polling for that.
+        lifeline.settimeout(CLOSE_WAIT)
+        with suppress(OSError):
+            while lifeline.recv(1 << 16):
+                pass
+    with suppress(subprocess.TimeoutExpired):
+        keeper.wait(1)
+    keeper.kill()
+    if keeper.wait() != 0:
+        with suppress(ServiceError, ConfigError), open(address.lock(), "rb"):
+            address.remove()
+
+
+def scale(address: Address, workers: int, pool: str | None = None) -> list[str]:
+    """Ask a service to resize its pools, and return their names."""
+    request = m.Scale(worker_count(whole("workers", workers)), pool)
+    link, deadline = Link(address), time.monotonic() + ABSENCE
+    try:
+        while link.socket.poll(max(0, int((deadline - time.monotonic()) * 1000))):
+            for message in link.receive():
+                if isinstance(message, m.Greet):
+                    link.send(request)
+                elif isinstance(message, m.Scaled) and message.pools:
+                    return message.pools
+                elif isinstance(message, m.Scaled):
+                    raise ServiceError(
+                        f"the service at {address.text} has no pool to scale; "
+                        "start one with `dataloader worker`"
+                    )
+    finally:
+        link.close()
+    raise ServiceError(f"no service answered at {address.text} within {ABSENCE:.0f} s")
+
+
+def settings_from(
+    workers: int, threads: int, task_timeout: float, worker_memory: int | str | None
+) -> m.Settings:
+    memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
+    threads = whole("threads", threads, 1)
+    return m.Settings(workers, threads, seconds("task_timeout", task_timeout), memory)
+
+
+def byte_count(name: str, value: int | str) -> int:
+    """A number of bytes, or text such as "500MB" or "2 GiB"."""
+    if not isinstance(value, str):
+        return whole(name, value, 1)
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", value.strip().lower())):
+        raise ConfigError(f'{name} must be a number of bytes or text such as "2GB", got {value!r}')
+    unit = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))
+    return whole(name, int(float(match[1]) * unit), 1)
+
+
+def check_last_batch(last_batch: LastBatch | None) -> None:
+    if last_batch not in (None, *get_args(LastBatch)):
+        raise ConfigError(f'last_batch must be "keep", "pad" or "drop", got {last_batch!r}')
+
+
+def serve(
+    dataset: Any,
+    batch_size: int | None = None,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    sampler: Sampler | BatchSampler | None = None,
+    repeat: bool = False,
+    workers: int | str = "auto",
+    threads: int = 1,
+    task_timeout: float = 600,
+    worker_memory: int | str | None = None,
+    last_batch: LastBatch | None = None,
+    bind: str | None = None,
+) -> Service:
+    """Start a service for `connect` and `dataloader worker` to join. See `Loader` for arguments.
+
+    With `workers=0`, all workers come from `dataloader worker`. `last_batch` is the clients'
+    default. The service runs until it is closed or collected, or this process ends.
+    """
+    batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
+    settings = settings_from(worker_count(workers), threads, task_timeout, worker_memory)
+    check_last_batch(last_batch)
+    address = Address.parse(bind)
+    return Service(batching.build(last_batch), settings, address)

@@ -1,0 +1,102 @@
+"""The coordinator's process: it moves messages between the sockets and the state machine."""
+
+import logging
+import os
+import queue
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any, NoReturn
+
+from dataloader.coordinator.state import SAMPLER, Coordinator, Gone, Sampled, Tick
+from dataloader.pipeline.failure import Failure
+from dataloader.pipeline.lanes import planner_for
+from dataloader.pipeline.orders import Sample
+from dataloader.pipeline.planner import run_sampler
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.channel import listen
+from dataloader.transport.messages import Greet, Ping
+from dataloader.transport.sockets import POLLIN, Hub, wait
+
+log = logging.getLogger("dataloader")
+BUSY_TICK = 0.25
+IDLE_TICK = 2.0
+
+
+class Server:
+    def __init__(self, address: Address, bundle: Bundle) -> None:
+        os.umask(0o077)  # whoever can connect is trusted
+        bundle.adopt_paths()
+        self._address, self._bundle = address, bundle
+        self._order = cache(lambda: bundle.load("order"))
+        greet = Greet(secrets.randbits(60), bundle.spec, bundle.settings)
+        self._state = Coordinator(greet, planner_for(bundle.spec, lambda: self._order()[0]))
+        self._door = listen(address.door)
+        self._hub = Hub(address)
+        # A user's sampler may be slow, so it runs in a thread that wakes the loop when it is done.
+        self._sampler = ThreadPoolExecutor(1)
+        self._sampled: queue.SimpleQueue[Sampled] = queue.SimpleQueue()
+        self._woken, self._wake = os.pipe()
+
+    def run(self) -> NoReturn:
+        sources: dict[Any, Callable[[], None]] = {
+            self._hub.socket: self._receive,
+            self._door.fileno(): self._hand_over,
+            self._woken: self._take_sampled,
+        }
+        watched = [(source, POLLIN) for source in sources]
+        ticked = time.monotonic()
+        while True:
+            interval = BUSY_TICK if self._state.crew.busy else IDLE_TICK
+            for source in wait(watched, interval):
+                sources[source]()
+            if time.monotonic() - ticked >= interval:
+                # After a stop of our own, the answers that we are waiting for may be unread.
+                if time.monotonic() - ticked < interval + IDLE_TICK:
+                    self._tick()
+                ticked = time.monotonic()
+
+    def _receive(self) -> None:
+        for peer, message in self._hub.receive():
+            self._handle(peer, message)
+
+    def _handle(self, peer: bytes, event: Any) -> None:
+        events = deque([(peer, event)])
+        while events:
+            for peer, message in self._state.handle(*events.popleft(), time.monotonic()):
+                if peer == SAMPLER:
+                    self._sampler.submit(self._sample, message)
+                elif not self._hub.send(peer, message):
+                    events.append((peer, Gone()))
+
+    def _tick(self) -> None:
+        state = self._state
+        clients = len(state.ledger.clients)
+        for peer in [*state.pools, *state.ledger.clients]:
+            if not self._hub.send(peer, Ping()):
+                self._handle(peer, Gone())
+        if len(state.ledger.clients) < clients:
+            self._address.sweep()
+        self._handle(b"", Tick())
+
+    def _hand_over(self) -> None:
+        with suppress(OSError), self._door.accept()[0] as pool:
+            socket.send_fds(pool, [b"."], [self._bundle.fd])
+
+    def _sample(self, need: Sample) -> None:
+        try:
+            answer = run_sampler(self._bundle.spec, *self._order(), need.epoch)
+        except BaseException as error:
+            answer = Failure.of(error, "loading the sampler", f"epoch {need.epoch}")
+        self._sampled.put(Sampled(need, answer))
+        os.write(self._wake, b".")
+
+    def _take_sampled(self) -> None:
+        os.read(self._woken, 1)
+        self._handle(SAMPLER, self._sampled.get())

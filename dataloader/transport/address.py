@@ -1,0 +1,107 @@
+"""Where a service is, and the files that belong to a local one."""
+
+import fcntl
+import glob
+import os
+import re
+import secrets
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dataloader.errors import ConfigError, ServiceError
+
+MAX_PATH = 90  # a socket's path ends at 103 bytes on macOS, and ours get a suffix
+LOCK_WAIT = 2.0  # a killed service's processes need a moment to go
+
+
+@dataclass(frozen=True)
+class Address:
+    """`text` is what the user wrote; `path` is the control socket, with the others beside it."""
+
+    text: str
+    path: str
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Address":
+        text = os.environ.get("DATALOADER_ADDRESS") or "default" if text is None else text
+        if isinstance(text, str) and text.startswith("ipc://"):
+            path = os.path.abspath(text.removeprefix("ipc://"))
+            text = f"ipc://{path}"
+        elif isinstance(text, str) and re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
+            path = str(private_folder() / text)
+        else:
+            raise ConfigError(
+                f"{text!r} is not an address; use a name such as train, or ipc://PATH"
+            )
+        if (length := len(os.fsencode(path))) > MAX_PATH:
+            raise ConfigError(
+                f"the socket path {path!r} has {length} bytes; use at most {MAX_PATH}"
+            )
+        return cls(text, path)
+
+    @property
+    def endpoint(self) -> str:
+        return f"ipc://{self.path}"
+
+    @property
+    def door(self) -> str:
+        """The socket that hands the pipeline to pools."""
+        return f"{self.path}.door"
+
+    def new_inbox(self) -> str:
+        return f"{self.path}.{secrets.token_hex(4)}.in"
+
+    def lock(self) -> int:
+        """Claim the address for as long as the descriptor is open: a second bind would steal it."""
+        name, deadline = f"{self.path}.lock", time.monotonic() + LOCK_WAIT
+        while True:
+            try:
+                fd = os.open(name, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+            except OSError as error:
+                raise ConfigError(f"cannot serve at {self.text}: {error}") from error
+            with suppress(BlockingIOError, FileNotFoundError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.path.samestat(os.fstat(fd), os.stat(name)):  # else its holder just removed it
+                    break
+            os.close(fd)
+            if time.monotonic() > deadline:
+                raise ServiceError(
+                    f"a service is already running at {self.text}; stop it, or use another address"
+                )
+            time.sleep(0.02)
+        if os.path.lexists(self.path) and not Path(self.path).is_socket():
+            os.unlink(name)
+            os.close(fd)
+            raise ConfigError(f"cannot serve at {self.text}: a file or folder has that name")
+        return fd
+
+    def sweep(self) -> None:
+        """Remove the inboxes of clients that were killed."""
+        for inbox in glob.glob(f"{glob.escape(self.path)}.{'[0-9a-f]' * 8}.in"):
+            with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+                probe.setblocking(False)
+                try:
+                    probe.connect(inbox)
+                except ConnectionRefusedError:
+                    os.unlink(inbox)
+
+    def remove(self) -> None:
+        """Remove a stopped service's files. Only the holder of the lock may."""
+        self.sweep()
+        for name in (self.path, self.door, f"{self.path}.lock"):
+            Path(name).unlink(missing_ok=True)
+
+
+def private_folder() -> Path:
+    # Not under TMPDIR: that can be too long for a socket, and differs between a user's shells.
+    folder = Path(f"/tmp/dataloader-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise ServiceError(
+            f"{folder} must be a folder that only you can use; remove it or chmod 700"
+        )
+    return folder

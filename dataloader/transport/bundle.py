@@ -1,0 +1,154 @@
+"""A pipeline frozen into one shared file, from which any process gets private copies.
+
+Large arrays lie beside the pickles and are mapped copy-on-write, so a host pays for them once.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import msgspec
+import numpy as np
+
+from dataloader.errors import ConfigError
+from dataloader.pipeline.batch import Array
+from dataloader.pipeline.context import is_generator
+from dataloader.pipeline.dataset import origin
+from dataloader.pipeline.spec import Pipeline, Spec
+from dataloader.transport.memory import address_of, aligned, anonymous_file
+from dataloader.transport.messages import Settings
+
+SHARED_FROM = 64 << 10
+Range = tuple[int, int]
+
+
+class Contents(msgspec.Struct):
+    spec: Spec
+    settings: Settings
+    folder: bytes
+    path: list[bytes]
+    parts: dict[str, list[Range]]  # each part's pickle, then its large arrays
+
+
+class Bundle:
+    """It owns `fd`. The contents are at the file's end, followed by their length."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        end = os.fstat(fd).st_size - 8
+        length = int.from_bytes(os.pread(fd, 8, end))
+        self._contents = msgspec.msgpack.decode(os.pread(fd, length, end - length), type=Contents)
+        self.spec, self.settings = self._contents.spec, self._contents.settings
+
+    @classmethod
+    def freeze(cls, pipeline: Pipeline, settings: Settings) -> "Bundle":
+        values = {"source": pipeline.source, "recipe": pipeline.recipe, "order": pipeline.order}
+        try:
+            pickled = {name: _dump(value) for name, value in values.items()}
+        except Exception as error:
+            raise ConfigError(_explain(pipeline, error)) from error
+        fd = anonymous_file("pipeline")
+        with open(fd, "wb", closefd=False) as file:
+
+            def append(data: memoryview) -> Range:
+                start = file.seek(aligned(file.tell()))
+                return start, start + file.write(data)
+
+            parts = {name: [append(data) for data in part] for name, part in pickled.items()}
+            path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
+            contents = Contents(pipeline.spec, settings, os.getcwdb(), path, parts)
+            file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
+        return cls(fd)
+
+    def adopt_paths(self) -> None:
+        """Find modules and relative paths as the process that froze the pipeline did."""
+        sys.path[:] = dict.fromkeys([*map(os.fsdecode, self._contents.path), *sys.path])
+        if os.path.isdir(self._contents.folder):
+            os.chdir(self._contents.folder)
+
+    def load(self, part: str) -> tuple[Any, Sequence[Any]]:
+        """A fresh copy of a part, and the random generators inside it."""
+        memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY))
+        data, *buffers = (memory[start:stop] for start, stop in self._contents.parts[part])
+        unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+        return unpickler.load(), unpickler.load()
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        self.buffers: list[memoryview] = []
+        self.generators: list[Any] = []
+        buffers = self.buffers
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < SHARED_FROM:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        super().__init__(file, protocol=5, buffer_callback=keep_inside)
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_generator(value):
+            self.generators.append(value)
+        elif isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            raise TypeError(f"cannot copy the open file {getattr(value, 'name', value)!r}")
+        elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            if place := _place_in_file(value):
+                return _map_again, (*place, value.shape, value.dtype, value.strides)
+            # numpy would put the data of a strided array or a memmap inside the pickle.
+            return (np.asarray(value) if value.flags.forc else value.copy()).__reduce_ex__(5)
+        return super().reducer_override(value)
+
+
+def _dump(value: Any) -> list[memoryview]:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.dump(value)
+    pickler.dump(list(pickler.generators))  # one pickler: these are the very objects in `value`
+    return [file.getbuffer(), *pickler.buffers]
+
+
+def _place_in_file(array: Array) -> tuple[str, int] | None:
+    """The file and offset of a view of a memory map, which workers can map for themselves."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.mode == "c" or not array.size:
+        return None
+    offset = root.offset + address_of(array) - address_of(root)
+    return (str(root.filename), offset) if os.path.isfile(root.filename or "") else None
+
+
+def _map_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Array:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
+
+
+def _explain(pipeline: Pipeline, error: Exception) -> str:
+    """Name the attribute that cannot be copied."""
+    suspects = {pipeline.spec.name: origin(pipeline.source)}
+    suspects |= {stage.name: stage.function for stage in pipeline.recipe.stages}
+    suspects[type(pipeline.order).__name__] = pipeline.order
+    path: list[str] = []
+    while len(path) < 8 and (name := next((n for n, v in suspects.items() if _fails(v)), None)):
+        path.append(name)
+        suspects = getattr(suspects[name], "__dict__", {})
+    return (
+        f"{'.'.join(path) or 'the pipeline'} cannot be copied to the workers: {error}. Create "
+        "files, connections and locks in the dataset's open(), which runs in each worker"
+    )
+
+
+def _fails(value: Any) -> bool:
+    try:
+        _dump(value)
+    except Exception:
+        return True
+    return False

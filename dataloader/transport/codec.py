@@ -1,0 +1,178 @@
+"""Values in a buffer: arrays raw and aligned, everything else as msgpack that points at them."""
+
+import ast
+import math
+import struct
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from dataloader.pipeline.batch import Array, Example
+from dataloader.pipeline.fields import Ragged
+from dataloader.transport.memory import address_of, aligned, private_buffer
+
+_ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER = range(5)
+_OFFSET = struct.Struct("<Q")
+_TEXT = "surrogatepass"  # file names that are not UTF-8 must survive
+COPIED_BELOW = 32 << 10  # so that a kept label does not hold its slab
+
+
+class Arena:
+    """Lays values out in a buffer. If they outgrow it, `grow(size)` gives one to move to.
+
+    With `exact`, values that would come back as another type are refused.
+    """
+
+    def __init__(
+        self,
+        buffer: Array | None = None,
+        grow: Callable[[int], Array] = private_buffer,
+        exact: bool = False,
+    ) -> None:
+        self._grow, self._exact = grow, exact
+        self._use(private_buffer(0) if buffer is None else buffer)
+        self.used = 0
+        self.wanted = 0  # what a buffer needs for nothing to be copied
+        self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by address
+        self._copies: list[tuple[int, Array]] = []
+
+    def _use(self, buffer: Array) -> None:
+        self.buffer, self._address = buffer, address_of(buffer)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = aligned(math.prod(shape) * dtype.itemsize)
+        if dtype.hasobject or size <= 0:
+            return np.empty(shape, dtype)
+        self.wanted += size
+        if self.used + size > len(self.buffer):
+            return np.empty(shape, dtype)
+        array = np.ndarray(shape, dtype, self.buffer, self.used)
+        self._unclaimed[self._address + self.used] = size
+        self.used += size
+        return array
+
+    def write(self, value: Any) -> tuple[int, int]:
+        """Add `value`, copying only the arrays that are not here yet. Returns where it is."""
+        filled = self.used
+        try:
+            layout = np.frombuffer(self._pack(value), np.uint8)
+        except Exception:
+            self.used, self._copies = filled, []
+            raise
+        offset = self._place(layout)
+        if self.used > len(self.buffer):
+            old = self.buffer
+            self._use(self._grow(max(self.used, self.wanted)))
+            self.buffer[:filled] = old[:filled]
+        for at, array in self._copies:
+            np.ndarray(array.shape, array.dtype, self.buffer, at)[...] = array
+        self._copies.clear()
+        self._unclaimed.clear()
+        return offset, len(layout)
+
+    def _place(self, array: Array) -> int:
+        # Each allocation is claimed once, so that two fields never share memory.
+        if array.base is not None and array.flags.c_contiguous:
+            address = address_of(array)
+            if 0 < array.nbytes <= self._unclaimed.pop(address, 0):
+                return address - self._address
+        offset, size = self.used, aligned(array.nbytes)
+        self.used += size
+        if self.used > self.wanted:
+            self.wanted = self.used
+        self._copies.append((offset, array))
+        return offset
+
+    def _pack(self, value: Any) -> bytes:
+        packed: bytes = msgpack.packb(
+            value, default=self._extend, strict_types=True, unicode_errors=_TEXT
+        )
+        return packed
+
+    def _extend(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            form = _describe(value.dtype, value.shape)
+            return msgpack.ExtType(_ARRAY, _OFFSET.pack(self._place(value)) + form)
+        if isinstance(value, np.generic):
+            return msgpack.ExtType(_SCALAR, self._pack(np.asarray(value)))
+        if kind is tuple:
+            return msgpack.ExtType(_TUPLE, self._pack(list(value)))
+        if kind is int:
+            return msgpack.ExtType(_INTEGER, hex(value).encode())
+        if kind is Example and self._exact:
+            return msgpack.ExtType(_EXAMPLE, self._pack(dict(value)))
+        if not self._exact:
+            if isinstance(value, Mapping):
+                return dict(value)
+            if isinstance(value, list | tuple) and kind is not Ragged:
+                return list(value)
+            if hasattr(value, "__array__"):
+                array = np.asarray(value)
+                return array.tolist() if array.dtype.hasobject else self._extend(array)
+        raise Unsendable(value)
+
+
+class Unsendable(TypeError):
+    def __init__(self, value: Any) -> None:
+        super().__init__(f"{type(value).__name__} is not an array, list, string or number")
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    description = np.lib.format.dtype_to_descr(dtype)
+    if np.lib.format.descr_to_dtype(description) != dtype:
+        raise TypeError(f"numpy itself has no type {dtype}; view the array as one that it has")
+    return repr((description, shape)).encode()
+
+
+@lru_cache(maxsize=1024)
+def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    description, shape = ast.literal_eval(form.decode())
+    dtype = np.lib.format.descr_to_dtype(description)
+    if dtype.hasobject:
+        raise ValueError("an array of pointers cannot be received")
+    return dtype, shape, math.prod(shape) * dtype.itemsize
+
+
+def read(buffer: Array, offset: int, length: int, copied_below: float = COPIED_BELOW) -> Any:
+    """The value that `Arena.write` put there. Its large arrays are views of `buffer`."""
+    return _unpack(buffer, copied_below, buffer[offset : offset + length].data)
+
+
+def _unpack(buffer: Array, copied_below: float, data: bytes | memoryview) -> Any:
+    hook = partial(_rebuild, buffer, copied_below)
+    return msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors=_TEXT)
+
+
+def _rebuild(buffer: Array, copied_below: float, code: int, data: bytes) -> Any:
+    if code == _ARRAY:
+        dtype, shape, size = _parse(data[_OFFSET.size :])
+        (at,) = _OFFSET.unpack_from(data)
+        if size >= copied_below:
+            return np.ndarray(shape, dtype, buffer, at)
+        copy = private_buffer(size)
+        copy[:] = buffer[at : at + size]
+        return np.ndarray(shape, dtype, copy)
+    if code == _INTEGER:
+        return int(data, 16)
+    inner = _unpack(buffer, copied_below, data)
+    if code == _EXAMPLE:
+        example = Example.__new__(Example)
+        example.update(inner)
+        return example
+    return inner[()] if code == _SCALAR else tuple(inner)
+
+
+def to_bytes(value: Any) -> bytes:
+    """`value` by itself, exactly. Raises `TypeError` if it holds anything but plain data."""
+    arena = Arena(exact=True)
+    where = struct.pack("<QQ", *arena.write(value))
+    return arena.buffer[: arena.used].tobytes() + where
+
+
+def from_bytes(data: bytes) -> Any:
+    return read(np.frombuffer(data, np.uint8), *struct.unpack("<QQ", data[-16:]))

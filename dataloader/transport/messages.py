@@ -1,0 +1,226 @@
+"""Every control message, and its encoding: one version byte, then msgpack.
+
+A connection that breaks loses what was in flight. Nothing is retransmitted: the peer is greeted
+again, and says anew what it needs.
+"""
+
+import logging
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from dataloader.pipeline.cuts import Count, Cut
+from dataloader.pipeline.failure import Failure, printable
+from dataloader.pipeline.orders import Length, Order, Scan, Scanned
+from dataloader.pipeline.spec import Spec
+
+log = logging.getLogger("dataloader")
+VERSION = 1
+MAX_BYTES = 64 << 20
+MAX_CREDITS = 1 << 14  # per client
+MAX_WORKERS = 4096  # per pool
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+Name = Annotated[str, msgspec.Meta(max_length=255)]
+Workers = Annotated[int, msgspec.Meta(ge=0, le=MAX_WORKERS)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Cuts = Annotated[list[Cut], msgspec.Meta(max_length=MAX_CREDITS)]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """Who makes the batches."""
+
+    workers: int = 0  # in the service's own pool
+    threads: int = 1
+    task_timeout: float = 600
+    worker_memory: int | None = None
+
+
+# From the coordinator to anyone
+
+
+class Greet(Message):
+    """The answer to a peer that the coordinator does not know. The peer then says who it is."""
+
+    coordinator: int  # differs after a restart
+    spec: Spec
+    settings: Settings
+
+
+class Ping(Message):
+    """Sent only because sending fails when the peer has gone."""
+
+
+# Pools
+
+
+class PoolHello(Message):
+    name: Name
+    workers: Workers
+
+
+class Scale(Message):
+    """To the coordinator, which passes it on and answers with `Scaled`."""
+
+    workers: Workers
+    pool: Name | None = None
+
+
+class Scaled(Message):
+    pools: list[str]
+
+
+class Kill(Message):
+    worker: bytes
+
+
+class Exited(Message):
+    """A worker has gone. Unless it left in good order, `cut` is what it was making."""
+
+    worker: bytes
+    cut: Cut | None = None
+    doing: str = ""
+    how: str = ""
+    index: int | None = None
+
+
+# Workers
+
+
+class WorkerHello(Message):
+    pool: bytes
+
+
+class Recipient(msgspec.Struct, frozen=True, array_like=True):
+    client: bytes
+    inbox: Name
+
+
+class Make(Message):
+    """A task: a run of batches for the same clients."""
+
+    task: int
+    orders: list[Order]
+    recipients: list[Recipient]
+    careful: bool = False
+
+
+class Read(Message):
+    """A task: a scan that `cut` waits for."""
+
+    task: int
+    cut: Cut
+    scan: Scan
+
+
+class Busy(Message):
+    """The task is long but moving, as when a lane is read up to a checkpoint."""
+
+
+class Done(Message):
+    """A task's end. A run may stop early: `made` batches were sent, and `failure` is the next's."""
+
+    task: int
+    made: Count = 0
+    nbytes: Count = 0  # of shared memory, per recipient
+    seconds: Seconds = 0
+    reading: Seconds = 0  # the part of `seconds` that was spent in a stream's reader
+    failure: Failure | None = None
+    scanned: Scanned | None = None
+    unreachable: list[bytes] = []
+
+
+# Clients
+
+
+class ClientHello(Message):
+    """A client's whole state. It replaces what the coordinator knew, so it also repairs losses."""
+
+    inbox: Name
+    world_size: Positive
+    prefetch: Positive | None
+    prefetch_bytes: Positive
+    credits: Cuts
+    held: Annotated[list[tuple[Cut, Count]], msgspec.Meta(max_length=MAX_CREDITS)]
+
+
+class Ask(Message):
+    """New credits, in the order needed, and old ones that were used or given up."""
+
+    credits: Cuts
+    spent: Cuts
+
+
+class Pace(Message):
+    """Keep `window` credits out, and renew them `run` at a time."""
+
+    run: Positive
+    window: Positive
+
+
+class Refused(Message):
+    cut: Cut
+    failure: Failure
+
+
+# Between a worker and a client
+
+
+class Delivery(Message):
+    """Batches in a slab, each with its offset and length. A new slab's descriptor comes along."""
+
+    slab: int
+    new: bool
+    batches: list[tuple[Cut, Count, Count]]
+
+
+class Release(Message):
+    """From a client: the slab may be filled again. From a worker: it never will be, so unmap it."""
+
+    slab: int
+
+
+ToCoordinator = PoolHello | WorkerHello | ClientHello | Ask | Done | Busy | Exited | Scale
+ToPeer = Greet | Ping | Scale | Scaled | Kill | Make | Read | Pace | Refused | Length
+OnChannel = Delivery | Release
+_DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {
+    "coordinator": msgspec.msgpack.Decoder(ToCoordinator),
+    "peer": msgspec.msgpack.Decoder(ToPeer),
+    "channel": msgspec.msgpack.Decoder(OnChannel),
+}
+_HEAD = bytes([VERSION])
+
+
+class Malformed(ValueError):
+    pass
+
+
+class WrongVersion(Malformed):
+    pass
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    return _HEAD + msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes, receiver: Literal["coordinator", "peer", "channel"]) -> Any:
+    """The message in `data`. Raises `Malformed`, and nothing else, whatever the bytes are."""
+    if len(data) > MAX_BYTES:
+        raise Malformed(f"it has {len(data)} bytes, over the limit of {MAX_BYTES}")
+    if data[:1] != _HEAD:
+        raise WrongVersion(
+            f"it is in protocol version {data[0] if data else None}, and ours is {VERSION}. "
+            "Install the same release of dataloader everywhere"
+        )
+    try:
+        return _DECODERS[receiver].decode(memoryview(data)[1:])
+    except (ValueError, RecursionError, OverflowError, TypeError, msgspec.DecodeError) as error:
+        raise Malformed(printable(str(error))[:200]) from None
+
+
+def log_refusal(error: Exception) -> None:
+    log.warning("refused a message: %s", error)

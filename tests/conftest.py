@@ -1,0 +1,37 @@
+import gc
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import descendants
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def corpus():
+    if not (folder := os.environ.get("DATALOADER_CORPUS")):
+        pytest.skip("DATALOADER_CORPUS is not set")
+    return Path(folder)
+
+
+@pytest.fixture
+def address():
+    """An address of this test's own. pytest's folders are too long for a socket's path."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield f"ipc://{folder}/service"
+
+
+@pytest.fixture(autouse=True)
+def no_process_left(monkeypatch):
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "DATALOADER_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    before = set(descendants())
+    yield
+    if set(descendants()) - before:
+        gc.collect()
+        assert not set(descendants()) - before

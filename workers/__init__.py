@@ -1,0 +1,1 @@
+"""The processes that make batches, and those that look after them."""

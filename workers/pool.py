@@ -1,0 +1,185 @@
+"""The pool: one process that loads the pipeline, forks a host's workers and replaces them.
+
+Forking from here and not from the trainer means that workers share the pipeline's memory, start in
+milliseconds, and inherit none of the trainer's threads, locks or CUDA state.
+"""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass
+
+import threadpoolctl
+
+from dataloader.errors import ServiceError
+from dataloader.pipeline.failure import printable
+from dataloader.pipeline.maker import Maker
+from dataloader.transport import messages as m
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.channel import dial
+from dataloader.transport.host import ONE_THREAD, worker_count
+from dataloader.transport.sockets import ABSENCE, POLLIN, Link, new_id, wait
+from dataloader.workers import system
+from dataloader.workers.trail import STACK_SIGNAL, Trail
+from dataloader.workers.worker import run_worker
+
+log = logging.getLogger("dataloader")
+STACK_WAIT = 0.1
+WAKE_EVERY = 1.0
+MAX_FALSE_STARTS = 20  # workers in a row that failed by themselves, outside any task
+
+
+@dataclass
+class Child:
+    id: bytes
+    trail: Trail
+    dismissed: float | None = None  # when it was asked to leave
+    timed_out: bool = False
+
+
+class Pool:
+    def __init__(self, address: Address, size: int, name: str) -> None:
+        self._address, self._size, self._name = address, size, name
+        self._link = Link(address)
+        self._children: dict[int, Child] = {}
+        self._maker: Maker | None = None
+        self._settings = m.Settings()
+        self._false_starts = 0
+        self._stops = 0
+
+    def stop(self) -> None:
+        """Let the workers finish their tasks. Asked twice, do not wait for them."""
+        self._stops += 1
+
+    def run(self) -> None:
+        woken, seen = system.signal_pipe(), time.monotonic()
+        try:
+            while not self._stops or (self._children and self._stops == 1):
+                if woken in wait([(self._link.socket, POLLIN), (woken, POLLIN)], WAKE_EVERY):
+                    os.read(woken, 4096)
+                for message in self._link.receive():
+                    self._obey(message)
+                self._reap()
+                self._resize()
+                if self._link.connected or not self._maker:
+                    seen = time.monotonic()
+                elif time.monotonic() - seen > ABSENCE:
+                    text = self._address.text
+                    raise ServiceError(f"the service at {text} has been away for {ABSENCE:.0f} s")
+        finally:
+            for pid in self._children:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            self._link.close(linger=1)
+
+    def _obey(self, message: m.ToPeer) -> None:
+        match message:
+            case m.Greet():
+                self._settings = message.settings
+                self._maker = self._maker or self._load()
+                if not self._maker:
+                    return
+                if message.spec.signature != self._maker.spec.signature:
+                    raise ServiceError(
+                        f"the service at {self._address.text} came back with another pipeline; "
+                        "start this command again to join it"
+                    )
+                self._link.send(m.PoolHello(self._name, self._size))
+                log.info("%d workers joined %s", self._size, self._address.text)
+            case m.Scale():
+                self._size = message.workers
+            case m.Kill():
+                for pid, child in self._children.items():
+                    if child.id == message.worker and not child.timed_out:
+                        self._kill(pid, child)
+
+    def _load(self) -> Maker | None:
+        try:
+            with dial(self._address.door) as door:
+                _, fds, _, _ = socket.recv_fds(door, 1, 1)
+        except (ConnectionError, FileNotFoundError):
+            fds = []
+        except OSError as error:
+            raise ServiceError(f"cannot join {self._address.text}: {error}") from error
+        if not fds:
+            return None  # the coordinator has just died, and the next one will greet us
+        os.set_inheritable(fds[0], False)
+        bundle = Bundle(fds[0])
+        bundle.adopt_paths()
+        os.environ.update(ONE_THREAD)
+        try:
+            maker = Maker(bundle.spec, bundle.load)
+        except Exception as error:
+            raise ServiceError(
+                printable(
+                    f"the workers cannot load the pipeline: {type(error).__name__}: {error}. "
+                )
+                + "They need the same modules and files as the process that built it"
+            ) from error
+        threadpoolctl.threadpool_limits(1)
+        system.keep_freed_memory()
+        gc.freeze()  # a collection writes to every object, which would copy the shared pages
+        return maker
+
+    def _kill(self, pid: int, child: Child) -> None:
+        child.timed_out = True
+        os.kill(pid, STACK_SIGNAL)
+        time.sleep(STACK_WAIT)  # a frozen worker never answers, so there is nothing to wait on
+        os.kill(pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        for pid, child in list(self._children.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if not ended:
+                continue
+            del self._children[pid]
+            cut, doing, index = child.trail.read()
+            how = system.describe_exit(status)
+            if child.timed_out:
+                how = f"did not answer within task_timeout={self._settings.task_timeout:g} s"
+            if status or cut:
+                log.warning("worker %d %s; it is being replaced", pid, how)
+            report = f"{how}\n\n{child.trail.stack()}".strip()
+            self._link.send(m.Exited(child.id, cut, doing, report, index))
+            child.trail.close()
+            false_start = not cut and os.waitstatus_to_exitcode(status) > 0
+            self._false_starts = self._false_starts + 1 if false_start else 0
+            if self._false_starts > MAX_FALSE_STARTS:
+                raise ServiceError(f"workers keep failing outside any task; the last {report}")
+
+    def _resize(self) -> None:
+        size = self._size if self._maker and not self._stops else 0
+        staying = [pid for pid, child in self._children.items() if child.dismissed is None]
+        for pid in staying[size:]:
+            self._children[pid].dismissed = time.monotonic()
+        for pid, child in self._children.items():
+            if child.dismissed is not None:  # again each time: a new worker can miss the first
+                late = time.monotonic() - child.dismissed > self._settings.task_timeout
+                os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
+        for _ in range(size - len(staying)):
+            self._fork()
+
+    def _fork(self) -> None:
+        child, maker = Child(new_id(), Trail()), self._maker
+        assert maker
+
+        def run() -> None:
+            for sibling in self._children.values():
+                sibling.trail.close()
+            run_worker(self._address, child.id, self._link.id, maker, child.trail)
+
+        self._children[system.fork("worker", run)] = child
+
+
+def run_pool(address: str | None, workers: int | str, name: str | None = None) -> None:
+    """Be a pool until SIGINT or SIGTERM, waiting for the service if it is not there yet."""
+    where = Address.parse(address)
+    pool = Pool(where, worker_count(workers), name or f"{socket.gethostname()}-{os.getpid()}")
+    system.allow_many_files()
+    system.handle((signal.SIGINT, signal.SIGTERM), pool.stop)
+    log.info("waiting for the service at %s", where.text)
+    pool.run()

@@ -1,0 +1,56 @@
+"""What a worker is doing, written where its pool can still read it after a crash."""
+
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+
+import msgspec
+
+from dataloader.pipeline.cuts import Cut
+from dataloader.pipeline.failure import printable
+from dataloader.transport.memory import anonymous_file
+
+STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
+_CUT = struct.Struct("<?5Q")
+_NOTE = struct.Struct("<q256p")
+_SIZE = _CUT.size + _NOTE.size  # a stack follows, if one is dumped
+
+
+class Trail:
+    def __init__(self) -> None:
+        self._fd = anonymous_file("trail")
+        os.write(self._fd, bytes(_SIZE))
+        self._page = mmap.mmap(self._fd, _SIZE)
+
+    def record_stacks(self) -> None:
+        faulthandler.enable(self._fd, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, self._fd)
+
+    def begin(self, cut: Cut) -> None:
+        _CUT.pack_into(self._page, 0, True, *msgspec.structs.astuple(cut))
+
+    def note(self, text: str, index: int | None = None) -> None:
+        index = -1 if index is None else index
+        _NOTE.pack_into(self._page, _CUT.size, index, text.encode(errors="replace"))
+
+    def end(self) -> None:
+        self._page[:] = bytes(_SIZE)
+
+    def read(self) -> tuple[Cut | None, str, int | None]:
+        working, *numbers = _CUT.unpack_from(self._page)
+        index, text = _NOTE.unpack_from(self._page, _CUT.size)
+        known = text and index >= 0
+        return Cut(*numbers) if working else None, _text(text), index if known else None
+
+    def stack(self) -> str:
+        return _text(os.pread(self._fd, 1 << 14, _SIZE))
+
+    def close(self) -> None:
+        self._page.close()
+        os.close(self._fd)
+
+
+def _text(data: bytes) -> str:
+    return printable(data.decode(errors="replace"))

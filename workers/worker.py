@@ -1,0 +1,150 @@
+"""The worker: it takes tasks from the coordinator, and delivers batches straight to clients."""
+
+import os
+import signal
+import time
+from collections import deque
+
+import psutil
+
+from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
+from dataloader.pipeline.batch import Array
+from dataloader.pipeline.cuts import Cut
+from dataloader.pipeline.failure import Failed
+from dataloader.pipeline.maker import Maker
+from dataloader.transport import messages as m
+from dataloader.transport.address import Address
+from dataloader.transport.codec import Arena
+from dataloader.transport.outbox import Outbox, Slab
+from dataloader.transport.packing import run_scan, write_batch
+from dataloader.transport.sockets import POLLIN, POLLOUT, Link, wait
+from dataloader.workers import system
+from dataloader.workers.trail import Trail
+
+BUSY_EVERY = 0.1
+LONG_RUN = 10 * RUN_SECONDS  # batches have become slow: send those that are made
+ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
+
+
+class Worker:
+    def __init__(self, maker: Maker, trail: Trail, link: Link, pool: bytes) -> None:
+        self._maker, self._trail, self._link, self._pool = maker, trail, link, pool
+        self._outboxes: dict[bytes, Outbox] = {}
+        self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
+        self._spoke = 0.0
+        self._memory_limit: int | None = None
+        self.leaving = False
+        maker.note = self._note
+
+    def run(self) -> None:
+        woken, parent, baseline = system.signal_pipe(), os.getppid(), _private_memory()
+        while not self.leaving and os.getppid() == parent:
+            self._wait(woken)
+            for message in self._link.receive():
+                if isinstance(message, m.Make | m.Read):
+                    self._do(message)
+                    if self._memory_limit and _private_memory() - baseline > self._memory_limit:
+                        m.log.warning("a worker is over worker_memory, and will be replaced")
+                        self.leaving = True
+                elif isinstance(message, m.Greet):
+                    if message.spec.signature != self._maker.spec.signature:
+                        break  # our pool is about to say so
+                    self._memory_limit = message.settings.worker_memory
+                    self._link.send(m.WorkerHello(self._pool))
+                if self.leaving:
+                    break
+        self._link.close(linger=1)
+
+    def _wait(self, woken: int) -> None:
+        """Sleep until a message comes, tending the outboxes meanwhile."""
+        watched = [(self._link.socket, POLLIN), (woken, POLLIN)]
+        for outbox in self._outboxes.values():
+            watched.append((outbox.channel.fd, POLLIN | POLLOUT * bool(outbox.channel.unsent)))
+        ready = wait(watched, ORPHAN_CHECK)
+        if woken in ready:
+            os.read(woken, 64)
+        for client, outbox in list(self._outboxes.items()):
+            if outbox.channel.fd in ready:
+                outbox.channel.flush()
+                outbox.collect()
+            if outbox.channel.broken:
+                self._outboxes.pop(client).close()
+
+    def _note(self, text: str, index: int | None) -> None:
+        self._trail.note(text, index)
+        if time.monotonic() - self._spoke > BUSY_EVERY:
+            self._link.send(m.Busy())
+            self._spoke = time.monotonic()
+
+    def _do(self, task: m.Make | m.Read) -> None:
+        began = self._spoke = time.monotonic()
+        done, self._maker.reading = m.Done(task.task), 0
+        if isinstance(task, m.Read):
+            self._trail.begin(task.cut)
+            done.scanned = run_scan(self._maker, task.scan, began + RUN_SECONDS)
+        else:
+            self._make(task, done, began + LONG_RUN)
+        self._trail.end()
+        done.seconds, done.reading = time.monotonic() - began, self._maker.reading
+        self._link.send(done)
+
+    def _make(self, task: m.Make, done: m.Done, until: float) -> None:
+        outboxes = [box for to in task.recipients if (box := self._outbox(to, done))]
+        if not outboxes:
+            done.made = len(task.orders)
+            return
+        first = outboxes[0]
+        # The second largest, so that one giant batch does not make the next slabs giant too.
+        expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
+        slabs: list[Slab] = [first.take(expected * len(task.orders))]
+
+        def grow(size: int) -> Array:
+            slabs.append(first.take(size))
+            return slabs[-1].buffer
+
+        arena = Arena(slabs[0].buffer, grow)
+        batches: list[tuple[Cut, int, int]] = []
+        for order in task.orders:
+            self._trail.begin(order.cut)
+            before = arena.wanted
+            try:
+                batches.append((order.cut, *write_batch(self._maker, order, arena, task.careful)))
+            except Failed as failed:
+                done.failure = failed.failure
+                break
+            self._sizes.append(arena.wanted - before)
+            if len(slabs) > 1 or arena.used > 2 * RUN_BYTES or time.monotonic() > until:
+                break
+        if batches:
+            # Each client gets bytes of its own, copied before the first can change them.
+            for outbox in outboxes[1:]:
+                copy = outbox.take(arena.used)
+                copy.buffer[: arena.used] = arena.buffer[: arena.used]
+                outbox.deliver(copy, batches)
+            first.deliver(slabs.pop(), batches)
+            done.made, done.nbytes = len(batches), len(arena.buffer)
+        for slab in slabs:
+            first.put_back(slab)
+
+    def _outbox(self, to: m.Recipient, done: m.Done) -> Outbox | None:
+        if to.client not in self._outboxes:
+            try:
+                self._outboxes[to.client] = Outbox(to.inbox)
+            except (OSError, ValueError):
+                done.unreachable.append(to.client)
+        return self._outboxes.get(to.client)
+
+
+def run_worker(address: Address, identity: bytes, pool: bytes, maker: Maker, trail: Trail) -> None:
+    """The life of a forked worker. SIGTERM makes it finish its task and leave."""
+    system.handle(system.JOB_SIGNALS)
+    trail.record_stacks()
+    worker = Worker(maker, trail, Link(address, identity), pool)
+    system.handle((signal.SIGTERM,), lambda: setattr(worker, "leaving", True))
+    worker.run()
+
+
+def _private_memory() -> int:
+    """Resident memory, without slabs and mapped files."""
+    usage = psutil.Process().memory_info()
+    return usage.rss - getattr(usage, "shared", 0)
