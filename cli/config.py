@@ -1,0 +1,285 @@
+"""From a TOML file to the keywords of `serve`.
+
+A table's keys are the parameters of what it names, so there is no schema to keep in step.
+"""
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+import tomllib
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import chdir, contextmanager, suppress
+from inspect import Parameter
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import msgspec
+
+import dataloader as dl
+from dataloader.errors import ConfigError, ServiceError, nearest
+from dataloader.pipeline import registry
+from dataloader.pipeline.dataset import Dataset, unwrap, wrap
+
+Table = dict[str, Any]
+Parameters = Mapping[str, Parameter]
+
+VERSION = 1
+TOP_KEYS = ("version", "imports", "dataset", "transforms", "loader")
+LOADER_KEYS = {k: p for k, p in inspect.signature(dl.serve).parameters.items() if k != "dataset"}
+_LIBRARY = Path(dl.__file__).parent
+
+
+@contextmanager
+def load(path: Path) -> Iterator[Table]:
+    """Build what a config describes, and give the keywords for `serve`.
+
+    Inside `with`, modules and relative paths are found beside the file, and errors name it.
+    """
+    with _about(str(path)):
+        document = _parse(path)
+    folder = str(path.parent.resolve())
+    sys.path.insert(0, folder)
+    try:
+        with chdir(folder), _about(str(path)):
+            yield _keywords(document)
+    finally:
+        sys.path.remove(folder)
+
+
+@contextmanager
+def _about(place: str) -> Iterator[None]:
+    """Start any error with its place in the config. That includes errors of the user's code."""
+    try:
+        yield
+    except ServiceError:
+        raise
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from error
+    except Exception as error:
+        raise ConfigError(f"{place}: {type(error).__name__}: {error}{_line(error)}") from error
+
+
+def _line(error: Exception) -> str:
+    """In place of a traceback, its last line in a module beside the config."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        installed = "site-packages" in file.parts or file.is_relative_to(_LIBRARY)
+        if file.is_relative_to(Path.cwd()) and not installed:
+            return f" ({file}, line {frame.lineno})"
+    return ""
+
+
+def _parse(path: Path) -> Table:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read it: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"it is not UTF-8 text; save it as that ({error})") from error
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # Quoting the line shows what an editor hides, such as a non-breaking space.
+        number = re.search(r"\(at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(number[1]) - 1]) if number else ""
+        raise ConfigError(f"it is not valid TOML: {error}{line}") from error
+
+
+def _keywords(document: Table) -> Table:
+    # First, since another version may have other keys.
+    if (version := _checked("version", document.get("version", VERSION), int)) != VERSION:
+        raise ConfigError(f"version is {version}, but this release reads only version {VERSION}")
+    _refuse_unknown(document, TOP_KEYS)
+    if "dataset" not in document:
+        raise ConfigError('there is no [dataset] table; it needs one, with a type such as "mnist"')
+    for module in _checked("imports", document.get("imports", []), list[str]):
+        with _about("imports"):
+            importlib.import_module(module)
+    # Before the dataset, which may take minutes to build.
+    with _about("[loader]"):
+        loader = _table(document.get("loader", {}))
+        sampler = loader.pop("sampler", None)
+        keywords = _arguments(loader, LOADER_KEYS)
+    transforms = document.get("transforms", [])
+    if not isinstance(transforms, list):
+        raise ConfigError("transforms is a list: head each one [[transforms]], not [transforms]")
+    with _about("[dataset]"):
+        dataset = _dataset(document["dataset"])
+    for number, table in enumerate(transforms, start=1):
+        with _about(f"[[transforms]] number {number}"):
+            dataset = dataset.map(_transform(table))
+    if sampler is not None:
+        with _about("[loader] sampler"):
+            keywords["sampler"] = _sampler(sampler, dataset)
+    return {"dataset": dataset, **keywords}
+
+
+def _dataset(table: Any) -> Dataset:
+    built = _build(*_named(table))
+    return built if isinstance(built, Dataset) else wrap(*unwrap(built))
+
+
+def _transform(table: Any) -> Any:
+    named, given = _named(table)
+    if _is_function(named):
+        parameters = dict(_parameters(named))
+        first = next(iter(parameters.values()), None)
+        # A function that still lacks its first argument is waiting for a sample.
+        if first and _required(first) and first.name not in given:
+            del parameters[first.name]
+            bound = functools.partial(named, **_arguments(given, parameters))
+            return functools.update_wrapper(bound, named) if given else named
+    return _build(named, given)
+
+
+def _sampler(table: Any, dataset: Dataset) -> Any:
+    if not isinstance(dataset, dl.RandomDataset):
+        raise ConfigError("a stream takes no sampler; use shuffle = true")
+    named, given = _named(table)
+    if _is_factory(named) and "size" in _parameters(named):
+        given.setdefault("size", dataset.size())
+    return _build(named, given)
+
+
+def _table(value: Any) -> Table:
+    if not isinstance(value, dict):
+        raise ConfigError(f"it must be one table, [name] or {{key = value}}; got {value!r}")
+    return dict(value)
+
+
+def _named(table: Any) -> tuple[Any, Table]:
+    """What a table's `type` names, and its other keys."""
+    given = _table(table)
+    if "type" not in given:
+        raise ConfigError(
+            "the key 'type' is missing: a registered name, or \"module:attribute\". "
+            f"Its keys are {list(given)}"
+        )
+    name = _checked("type", given.pop("type"), str)
+    with _about("type"):
+        return _find(name), given
+
+
+def _find(name: str) -> Any:
+    module_name, colon, attribute = name.partition(":")
+    if not colon:
+        try:
+            return registry.find(name)
+        except ConfigError as error:
+            raise ConfigError(
+                f'{error}. For your own code, write "module:attribute", or list the module that '
+                "registers it in imports"
+            ) from error
+    if not re.fullmatch(r"\w[\w.-]*(?<!\.py):[\w.]+", name):
+        raise ConfigError(f'{name!r} must be "module:attribute", with no folder and no .py')
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if error.name != module_name.partition(".")[0]:
+            raise
+        beside = (file.stem for file in Path().glob("*.py"))
+        raise ConfigError(
+            f"there is no module {error.name!r} installed or beside this file; "
+            f"{nearest(error.name, beside)}"
+        ) from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            owner = getattr(found, "__file__", name.rpartition(".")[0])
+            public = (each for each in dir(found) if not each.startswith("_"))
+            raise ConfigError(f"{owner} has no {part!r}; {nearest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def _is_function(named: Any) -> bool:
+    return inspect.isroutine(named) or isinstance(named, functools.partial)
+
+
+def _is_factory(named: Any) -> bool:
+    return inspect.isclass(named) or _is_function(named)
+
+
+def _build(named: Any, given: Table) -> Any:
+    if _is_factory(named):
+        return named(**_arguments(given, _parameters(named)))
+    if given:
+        raise ConfigError(f"type names an object that is already built, so remove {list(given)}")
+    return named
+
+
+def _parameters(factory: Callable[..., Any]) -> Parameters:
+    with suppress(NameError, AttributeError, TypeError):  # annotations meant for checkers only
+        return inspect.signature(factory, eval_str=True).parameters
+    return inspect.signature(factory).parameters
+
+
+def _required(parameter: Parameter) -> bool:
+    variadic = parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    return parameter.default is Parameter.empty and not variadic
+
+
+def _arguments(given: Table, parameters: Parameters) -> Table:
+    """The table's values, once its keys and their types are known to fit."""
+    by_keyword = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+    known = {key: p.annotation for key, p in parameters.items() if p.kind in by_keyword}
+    if not any(p.kind is Parameter.VAR_KEYWORD for p in parameters.values()):
+        _refuse_unknown(given, known)
+    for key, parameter in parameters.items():
+        if _required(parameter) and key not in given:
+            raise ConfigError(f"the key {key!r} is missing")
+    return {key: _checked(key, value, known.get(key, Any)) for key, value in given.items()}
+
+
+def _refuse_unknown(given: Table, known: Collection[str]) -> None:
+    for key in (key for key in given if key not in known):
+        hint = nearest(key, known)
+        if key in LOADER_KEYS:
+            hint = f"the service's {key} goes under [loader]. Here, {hint}"
+        elif key in ("version", "imports"):
+            hint = f"the file's {key} goes above the first table. Here, {hint}"
+        raise ConfigError(f"unknown key {key!r}; {hint}")
+
+
+def _checked(key: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type. A type that TOML cannot express is left to its owner."""
+    if annotation is Parameter.empty or isinstance(annotation, str):
+        return value
+    union = get_origin(annotation) in (Union, UnionType)
+    # One at a time, because msgspec refuses many unions, such as `str | Path`.
+    kinds = [k for k in (get_args(annotation) if union else [annotation]) if k is not type(None)]
+    unjudged = False
+    for kind in kinds:
+        try:
+            return msgspec.convert(value, kind, dec_hook=_path, builtin_types=[bytes])
+        except msgspec.ValidationError:
+            continue
+        except (TypeError, NameError, NotImplementedError):
+            unjudged = True
+    if unjudged:
+        return value
+    choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+    if choices and isinstance(value, str):
+        raise ConfigError(f"{key} cannot be {value!r}; {nearest(value, choices)}")
+    raise ConfigError(f"{key} must be {' or '.join(map(_describe, kinds))}, got {value!r}")
+
+
+def _path(kind: Any, value: Any) -> Path:
+    if not _is_path(kind):
+        raise NotImplementedError
+    return Path(value).expanduser()
+
+
+def _is_path(kind: Any) -> bool:
+    return (get_origin(kind) or kind) in (Path, os.PathLike)
+
+
+def _describe(kind: Any) -> str:
+    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+    if _is_path(kind):
+        return "a path"
+    return words.get(kind) or inspect.formatannotation(kind).replace("collections.abc.", "")
