@@ -1,5 +1,6 @@
 """Samples have two forms, a list of samples and fields of columns. This converts and cuts both."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from dataloader.pipeline.context import empty
 Samples = list[Any] | Fields
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
+_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
 class Ragged(list[Any]):
@@ -181,7 +183,8 @@ def take(samples: Samples, rows: Indices) -> Samples:
 
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, list):
-            return type(leaf)(_copy(leaf[row]) for row in rows.tolist())
+            picked = [_copy(leaf[row]) for row in rows.tolist()]
+            return stack_column(picked) if type(leaf) is Ragged else picked
         return gather(leaf, rows) if _is_column(leaf) else leaf
 
     return pick(samples) if isinstance(samples, list) else map_leaves(pick, samples)
@@ -207,13 +210,31 @@ def detach(samples: Samples) -> Samples:
     return map_leaves(keep, samples)
 
 
+def unshare(samples: Samples) -> Samples:
+    """Copies of whatever is in a list. Whole columns are new already, from indexing by array."""
+    if isinstance(samples, list):
+        return [_copy(sample) for sample in samples]
+    return map_leaves(lambda leaf: _copy(leaf) if isinstance(leaf, list) else leaf, samples)
+
+
 def _copy(value: Any) -> Any:
+    """Containers, arrays and tensors are copied. Other objects travel untouched."""
     kind = type(value)
+    if kind in _ATOMS:
+        return value
     if isinstance(value, np.ndarray):
         return np.array(value)
-    if kind is list or kind is tuple:
-        return kind(map(_copy, value))
-    return map_leaves(_copy, value) if kind is dict or kind is Example else value
+    if kind is bytearray:
+        return value.copy()
+    if kind is list or kind is tuple or kind is Ragged:
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(_copy, value))
+    if isinstance(value, dict):
+        clone = {} if kind is dict else copy.copy(value)
+        for name, inner in value.items():
+            clone[name] = _copy(inner)
+        return clone
+    torch = sys.modules.get("torch")
+    return value.clone() if torch and isinstance(value, torch.Tensor) else value
 
 
 def join(parts: Sequence[Samples]) -> Samples:

@@ -149,6 +149,10 @@ class LanePlanner(Planner):
                     f"{cut} is all repeats, but the epoch goes on", service=True
                 )
             start, left = max(0, length - 1), 1
+        if spec.lanes and spec.size is not None:
+            # Whatever is read beyond size() is wasted, and from a live source, lost.
+            turn = size * spec.lanes.count
+            ahead = min(ahead, max(0, spec.size - start - size) // turn * turn)
         lead = start % size if spec.repeat else 0
         pieces: list[Piece] = []
         while left:

@@ -1,20 +1,17 @@
 """Making one batch from its order: read, transform, stack; and find the sample when that fails."""
 
-import socket
 import sys
 import time
-import urllib.error
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataloader.errors import ConfigError, ServiceError
 from dataloader.pipeline import fields, stages
 from dataloader.pipeline.batch import Fields, Indices
-from dataloader.pipeline.context import Allocate, Key, Scope
-from dataloader.pipeline.dataset import Recipe
-from dataloader.pipeline.failure import Failed, Failure
+from dataloader.pipeline.context import Allocate, Key, Scope, is_generator
+from dataloader.pipeline.dataset import Recipe, origin
+from dataloader.pipeline.failure import Failed, Failure, skippable
 from dataloader.pipeline.fields import Samples
 from dataloader.pipeline.orders import Order
 from dataloader.pipeline.reader import Readers
@@ -25,18 +22,6 @@ from dataloader.pipeline.stages import StageFailure
 
 Load = Callable[[str], tuple[Any, Sequence[Any]]]  # a fresh copy of a part, and its generators
 NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
-# These say nothing about a sample, and skipping them would make the data depend on luck.
-_NEVER_SKIPPED = (
-    PermissionError,
-    ConnectionError,
-    TimeoutError,
-    MemoryError,
-    ImportError,
-    socket.gaierror,
-    urllib.error.URLError,
-    ConfigError,
-    ServiceError,
-)
 
 
 class Made(NamedTuple):
@@ -60,6 +45,9 @@ class Maker:
         self._stages, self._owned = recipe.stages, list(owned)
         self._random = any(stage.random for stage in self._stages)
         self._opened = spec.lanes is not None
+        # A dataset may return its own samples, and a stage that edits those changes later epochs.
+        first = self._stages[0] if self._stages and not spec.lanes else None
+        self._lends = first is not None and (first.per_sample or first.verb == "collate")
         if spec.lanes:
             load("source")  # its imports then happen once, before the workers are forked
             sizes = load("order")[0]
@@ -100,16 +88,18 @@ class Maker:
             had_torch = "torch" in sys.modules
             try:
                 made = self._run(source, rows, Scope(key, allocate))
-            except StageFailure as failure:
-                bad = self._blame(source, rows, key, failure)
-                skipped += [text for row, text in bad.items() if row < cut.count]
-                good = good[~np.isin(good, list(bad))]
-                if not len(good):
-                    good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
-                continue
-            if had_torch or "torch" not in sys.modules:  # else it was imported unseeded: once more
+            except StageFailure as error:
+                failure = error  # handled outside, or it would be in every later traceback
+            else:
+                if not had_torch and "torch" in sys.modules:
+                    continue  # it was imported just now, so it was not seeded
                 pad = size - cut.count + len(skipped)
                 return Made(made, source.indices(rows), size, pad, skipped)
+            bad = self._blame(source, rows, key, failure)
+            skipped += [text for row, text in bad.items() if row < cut.count]
+            good = good[~np.isin(good, list(bad))]
+            if not len(good):
+                good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
 
     def _open(self) -> None:
         self.note(f"{self.spec.name}.open", None)
@@ -119,6 +109,8 @@ class Maker:
                 self._dataset.open()
         except Exception as error:
             raise Failed(Failure.of(error, f"{self.spec.name}.open", "a new worker")) from error
+        attributes = getattr(origin(self._dataset), "__dict__", {}).values()
+        self._owned += [new for new in attributes if is_generator(new) and new not in self._owned]
         self._opened = True
         self.note("", None)
 
@@ -126,7 +118,10 @@ class Maker:
         with scope:
             if self._random or self._owned:
                 scope.seed(self._owned)
-            samples = stages.apply(self._stages, source.read(rows))
+            samples = source.read(rows)
+            if self._lends:
+                samples = fields.unshare(samples)
+            samples = stages.apply(self._stages, samples)
             try:
                 columns = fields.stack(samples)
                 fields.refuse_ragged(columns)
@@ -156,26 +151,17 @@ class Maker:
     ) -> dict[int, str]:
         """The rows to skip, each with the reason. Raises `Failed` if they cannot be skipped."""
         culprits = {}
-        if failure.row is not None and self._rows_line_up(failure):
+        if failure.row is not None:
             culprits = {int(rows[failure.row]): failure}
         elif failure.separable:
             culprits = self._try_alone(source, rows, key)
         if not culprits:
-            raise Failed(_report(failure, source, rows))
+            raise Failed(_report(failure, source, rows)) from failure.__cause__
         reports = {row: _report(why, source, np.array([row])) for row, why in culprits.items()}
         for row, why in culprits.items():
-            if self.spec.max_skipped is None or not _skippable(why.__cause__):
-                raise Failed(reports[row])
+            if self.spec.max_skipped is None or not skippable(why.__cause__):
+                raise Failed(reports[row]) from why.__cause__
         return {row: report.message.partition("\n")[0] for row, report in reports.items()}
-
-    def _rows_line_up(self, failure: StageFailure) -> bool:
-        """Whether no stage before the failed one could have moved the samples."""
-        for stage in self._stages:
-            if stage.name == failure.stage:
-                break
-            if stage.verb != "map":
-                return False
-        return True
 
     def _stand_in(self, source: Rows, row: int, size: int, bad: dict[int, str]) -> Indices:
         if row >= size + NEIGHBOURS:
@@ -192,7 +178,3 @@ def _report(failure: StageFailure, source: Rows, rows: Indices) -> Failure:
 def _index(source: Rows, rows: Indices) -> int | None:
     indices = source.indices(rows) if len(rows) == 1 else None
     return None if indices is None else int(indices[0])
-
-
-def _skippable(error: BaseException | None) -> bool:
-    return error is None or (not isinstance(error, _NEVER_SKIPPED) and _skippable(error.__cause__))

@@ -85,9 +85,11 @@ class Reader:
         """Read up to sample `stop`, or until that time. Samples before `start` are not needed."""
         if self.have == 0 and self._lanes.skips and not self._lanes.sized:
             self._leap(start)
+        # What a live source passed over would be lost to a rank that asks for it later.
+        passing = self._lanes.sized and not self._lanes.live
         while self.have < stop and not self.ended and not self.failure:
             try:
-                self._next_window(start, passing=self._lanes.sized)
+                self._next_window(start, passing)
             except Failed as failed:
                 self.failure, self.ended = failed.failure, False
             self._evict(start)
@@ -175,6 +177,17 @@ class Readers:
     def read(self, piece: Piece) -> list[Samples]:
         """The piece's samples, in parts that belong to the reader. Fewer if the lane ends first."""
         return self._closest(piece, piece.start).read(piece.start, piece.stop)
+
+    def reread(self, piece: Piece) -> list[Samples]:
+        """A piece that its own reader could not send here."""
+        if self._lanes.live and (piece.epoch, piece.lane) not in self._started:
+            name = self._stream.spec.name
+            message = (
+                f"the last samples of the live source {name} cannot be sent between workers or "
+                "read again. Return arrays, numbers and strings, or add .interleave(lanes=1)"
+            )
+            raise Failed(Failure(message, stage=f"{name}.next"))
+        return self.read(piece)
 
     def scan(self, piece: Piece, until: float) -> Scanned:
         reader = self._closest(piece, math.inf)

@@ -55,9 +55,9 @@ class LaneRows:
     def __init__(self, readers: Readers, order: Order, carried: Sequence[Samples | None]) -> None:
         self._readers, self._cut, self._last = readers, order.cut, order.pieces[-1]
         parts = []
-        for row, piece in enumerate(order.pieces):
-            sent = carried[row] if row < len(carried) else None
-            parts += readers.read(piece) if sent is None else [sent]
+        for piece, sent in zip(order.pieces[:-1], carried, strict=True):
+            parts += readers.reread(piece) if sent is None else [sent]
+        parts += readers.read(self._last)
         try:
             self._samples = fields.join(parts)
         except ValueError as error:

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 
 import numpy as np
 
@@ -22,10 +22,11 @@ class Sampler(ABC):
 
     def size(self) -> int:
         """Samples per epoch. Override it to save computing an epoch's indices."""
-        return len(self.indices(0))
+        indices = self.indices(0)
+        return len(indices) if isinstance(indices, Sized) else sum(1 for _ in indices)
 
     @abstractmethod
-    def indices(self, epoch: int = 0) -> Indices | Sequence[int]:
+    def indices(self, epoch: int = 0) -> Indices | Iterable[int]:
         """The epoch's sample indices, in order."""
 
 
@@ -87,6 +88,7 @@ class BatchSampler:
         return full + (rest > 0 and not self.drop_last)
 
     def batches(self, epoch: int = 0) -> Iterator[Indices]:
-        indices = np.asarray(self.sampler.indices(epoch), dtype=np.int64)
+        given = self.sampler.indices(epoch)
+        indices = np.asarray(given if isinstance(given, Sized) else list(given), dtype=np.int64)
         for start in range(0, self.num_batches() * self.batch_size, self.batch_size):
             yield indices[start : start + self.batch_size]

@@ -86,7 +86,7 @@ class Shard:
             raise ValueError(f"it ended after {self._offset} samples, but its size is {self.size}")
         # size() cuts a stream on purpose, but samples beyond a shard_size() would be lost.
         promised = self._offset == self.size == self._dataset.shard_size(self._number)
-        if promised and self._read_to(self.size + 1):
+        if promised and not self._stream.spec.live and self._read_to(self.size + 1):
             raise ValueError(f"it has more than the {self.size} samples that shard_size() gave")
 
     def _call(self, purpose: bytes, method: Callable[[int], Any], argument: int) -> Any:

@@ -120,11 +120,16 @@ class Batching:
             order, lanes = self._sampler(identity["size"]), None
             with generators_kept(), Scope((b"sampler", self.seed, 0)) as scope:
                 scope.seed()
-                size: int | None = whole(f"{type(order).__name__}.size()", order.size())
+                drawn = whole(f"{type(order).__name__}.size()", order.size())
+            if type(order) in (RandomSampler, SequentialSampler) and drawn > identity["size"]:
+                raise ConfigError(
+                    f"the sampler's size is {drawn}, but {name} has {identity['size']} samples"
+                )
+            size: int | None = drawn
             if batched and batched.drop_last:
-                size, last_batch = order.size() // batch_size * batch_size, last_batch or "drop"
+                size, last_batch = drawn // batch_size * batch_size, last_batch or "drop"
             identity |= {"sampler": type(order).__name__, "sampler_seed": int(order.seed)}
-            identity["sampler_size"] = int(order.size())
+            identity["sampler_size"] = drawn
         else:
             size, order = _stream_sizes(source, name)
             lanes = self._lanes(source, recipe, batch_size, sized=order is not None)

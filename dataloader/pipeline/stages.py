@@ -120,6 +120,12 @@ _LEVELS = ("samples", "fields")
 
 
 def apply(stages: Sequence[Stage], samples: Samples) -> Samples:
+    moved = False  # whether a stage may have reordered or dropped samples
     for stage in stages:
-        samples = stage(samples)
+        try:
+            samples = stage(samples)
+        except StageFailure as failure:
+            failure.row = None if moved else failure.row
+            raise
+        moved |= not (stage.per_sample or isinstance(stage.function, TensorTransform))
     return samples

@@ -34,7 +34,12 @@ class Arrays(RandomDataset):
 
     def next(self, indices: Indices, /) -> Fields:
         rows = checked(indices, self._size)
-        return {name: gather(column, rows) for name, column in self.fields.items()}
+        return {name: _pick(column, rows) for name, column in self.fields.items()}
+
+
+def _pick(column: Array, rows: Indices) -> Any:
+    """Strings, bytes and objects come as lists, as they do from any other dataset."""
+    return column[rows].tolist() if column.dtype.kind in "USTO" else gather(column, rows)
 
 
 def checked(indices: Indices, size: int) -> Indices:
@@ -56,7 +61,9 @@ def _column(name: str, value: Any) -> Array:
                 "It must be a whole .npy file of numbers, as numpy.save writes"
             ) from error
     try:
-        column: Array = np.asarray(value)
+        # numpy's own type for bytes drops trailing zeros.
+        raw = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
+        column: Array = np.asarray(value, object if raw else None)
     except ValueError as error:
         raise ConfigError(f"field {name!r} is not an array: {error}") from error
     if column.ndim == 0:

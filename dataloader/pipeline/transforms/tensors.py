@@ -41,6 +41,7 @@ class Normalize(TensorTransform):
             ) from None
         if (
             self.mean.ndim > 1
+            or not self.mean.size
             or not np.isfinite([self.mean, self.std]).all()
             or self.std.min() <= 0
         ):
@@ -50,8 +51,8 @@ class Normalize(TensorTransform):
             )
         self.mean, self.std, self.scale, self.axis = self.mean.copy(), self.std.copy(), scale, axis
         # Two passes over the batch, where the formula as written takes three.
-        self._gain = np.array(factor / self.std, np.float32).squeeze()
-        self._offset = np.array(self.mean / self.std, np.float32).squeeze()
+        self._gain = np.array(factor / self.std).squeeze()
+        self._offset = np.array(self.mean / self.std).squeeze()
         unit_range = (self.mean >= 0).all() and (self.mean <= 1).all() and (self.std <= 1).all()
         self._refuses_integers = scale is None and bool(unit_range)
 
@@ -67,8 +68,11 @@ class Normalize(TensorTransform):
             shape = (-1,) + (1,) * (array.ndim - 1 - self._channel_axis(array.shape))
             gain, offset = gain.reshape(shape), offset.reshape(shape)
         out = empty(array.shape, np.float32)
-        np.multiply(array, gain, out=out, dtype=np.float32)
-        out -= offset
+        if np.can_cast(array.dtype, np.float32):
+            np.multiply(array, gain.astype(np.float32), out=out, dtype=np.float32)
+            out -= offset.astype(np.float32)
+        else:  # rounding first would lose small differences from a large mean
+            out[...] = array * gain - offset
         return out
 
     def _channel_axis(self, shape: tuple[int, ...]) -> int:
@@ -123,9 +127,17 @@ class Pad(TensorTransform):
                 "Raise length, or cut the samples with .map(f)"
             )
         # An empty list has no type of its own.
-        dtype = np.result_type(*{a.dtype for a in arrays if a.size} or {arrays[0].dtype})
+        dtypes = {array.dtype for array in arrays if array.size}
+        dtype = np.result_type(*dtypes) if dtypes else np.result_type(arrays[0], self.value)
+        if dtype.kind in "biu" and not _fits(self.value, dtype):
+            raise ValueError(f"field {self.field!r} is {dtype}, which cannot hold {self.value!r}")
         out = empty((len(arrays), length, *rest), dtype)
         out[...] = self.value
         for row, array in zip(out, arrays, strict=True):
             row[tuple(map(slice, array.shape))] = array
         return out
+
+
+def _fits(value: float, dtype: np.dtype[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(np.array(value).astype(dtype) == value)
