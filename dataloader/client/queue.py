@@ -25,18 +25,18 @@ class Queue:
         """Move to `position`, keeping what was prefetched from there on."""
         while self._steps and self._steps[0].before != position:
             self._spend(self._steps.popleft())
-        self.position = position
-        if not self._steps:
-            self._frontier = position
-        lengths = self.cutter.lengths
-        for epoch in [epoch for epoch in lengths if epoch < position.epoch]:
-            del lengths[epoch]
+        # Steps that were taken out of order have left gaps, and are wanted again.
+        kept, reached = 0, position
+        for step in self._steps:
+            if step.before != reached:
+                break
+            kept, reached = kept + 1, step.after
+        self._keep(kept, reached)
+        self._move(position)
 
     def clear(self) -> None:
         """Give up everything that was prefetched."""
-        while self._steps:
-            self._spend(self._steps.pop())
-        self._frontier = self.position
+        self._keep(0, self.position)
 
     def ask(self, urgent: bool = False) -> Ask | None:
         """Fill the queue with steps. Unless `urgent`, wait until that makes a whole run."""
@@ -72,11 +72,15 @@ class Queue:
         if self.cutter.length(epoch) is not None:
             return
         self.cutter.lengths[epoch] = samples
-        wrong = next((s for s in self._steps if self.cutter.step(s.before) != s), None)
-        while wrong and self._frontier != wrong.before:
-            step = self._steps.pop()
-            self._spend(step)
-            self._frontier = step.before
+        for index, step in enumerate(self._steps):
+            if (right := self.cutter.step(step.before)) == step:
+                continue
+            if right.cut == step.cut:  # only where it leads has changed, so its batch is kept
+                self._steps[index] = right
+                self._keep(index + 1, right.after)
+            else:
+                self._keep(index, step.before)
+            return
 
     def due(self) -> tuple[Step, Any] | None:
         """The step that can be taken now, with its answer. The end of an epoch needs none."""
@@ -92,14 +96,33 @@ class Queue:
     def take(self, step: Step) -> None:
         self._steps.remove(step)
         self._spend(step)
-        self.position = self._steps[0].before if self._steps else self._frontier
+        self._move(self._steps[0].before if self._steps else self._frontier)
 
     def retry(self, step: Step) -> None:
         """Forget that a step failed. It is asked for again when next wanted."""
         if self._ordered:
             self.clear()  # those after it may have failed for the same passing reason
         elif step.cut:
-            self._credits[step.cut] = None  # the next hello shows it as missing
+            # It goes to the back, where later epochs' batches must not use up the byte bound.
+            for index, end in enumerate(self._steps):
+                if end.cut is None:
+                    self._keep(index + 1, end.after)
+                    break
+            self._spend(step)
+            self._credits[step.cut] = self._new[step.cut] = None
+
+    def _move(self, position: Position) -> None:
+        if position.epoch != self.position.epoch:
+            lengths = self.cutter.lengths
+            for epoch in [epoch for epoch in lengths if epoch < position.epoch]:
+                del lengths[epoch]
+        self.position = position
+
+    def _keep(self, count: int, frontier: Position) -> None:
+        """Give up all but the first `count` steps, and go on from `frontier`."""
+        while len(self._steps) > count:
+            self._spend(self._steps.pop())
+        self._frontier = frontier
 
     def _spend(self, step: Step) -> None:
         if step.cut:

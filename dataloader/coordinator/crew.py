@@ -1,17 +1,19 @@
 """The workers, and which of them should get a task."""
 
 from collections import OrderedDict
+from itertools import takewhile
 
 from dataloader.coordinator.pace import Costs
-from dataloader.coordinator.records import Worker
-from dataloader.pipeline.spec import Lanes
+from dataloader.coordinator.records import Task, Worker
+from dataloader.transport.messages import Greet
 
 
 class Crew:
-    def __init__(self, lanes: Lanes | None, costs: Costs) -> None:
-        self._lanes, self._costs = lanes, costs
+    def __init__(self, greet: Greet, costs: Costs) -> None:
+        self._lanes, self._own, self._costs = greet.spec.lanes, greet.settings.workers, costs
         self.workers: dict[bytes, Worker] = {}
-        self.busy: set[Worker] = set()
+        self.busy: OrderedDict[Worker, None] = OrderedDict()  # the longest silent first
+        self.lost_epochs: set[int] = set()  # of a live source, whose reader has gone
         # Those with no task and those with one: a second is queued so that none waits.
         self._room: tuple[OrderedDict[Worker, None], ...] = (OrderedDict(), OrderedDict())
         self._laneless: OrderedDict[Worker, None] = OrderedDict()
@@ -37,7 +39,28 @@ class Crew:
                 workers[worker] = None
             else:
                 workers.pop(worker, None)
-        (self.busy.add if present and worker.tasks else self.busy.discard)(worker)
+        if not (present and worker.tasks):
+            self.busy.pop(worker, None)
+
+    def assign(self, worker: Worker, task: Task, now: float) -> None:
+        worker.tasks.append(task)
+        if worker not in self.busy:
+            self.hear(worker, now)
+        self.update(worker)
+
+    def hear(self, worker: Worker, now: float) -> None:
+        """The worker's first task has begun, or moved."""
+        if worker.tasks:
+            worker.heard, self.busy[worker] = now, None
+            self.busy.move_to_end(worker)
+
+    def silent_since(self, time: float) -> list[Worker]:
+        return list(takewhile(lambda worker: worker.heard < time, self.busy))
+
+    def expected(self) -> int:
+        """How many workers to plan for. Before the first batch, our own may still be starting."""
+        present = len(self.workers)
+        return present if present and self._costs.nbytes else max(present, self._own)
 
     def free(self) -> Worker | None:
         """The worker with the most room. Until a batch's size is known, each gets only one."""
@@ -49,16 +72,19 @@ class Crew:
         assert self._lanes
         readers = self._readers.setdefault(lane, OrderedDict())
         best = next((w for w in readers if not w.overdue or self._lanes.live), None)
+        if best and len(best.lanes) > 1 and self._is_covered(lane, best):
+            self._take(lane, best)  # its other lanes need it more
+            return self.reader(lane)
         if best:
             readers.move_to_end(best)  # they take turns
-            if self._lanes.live or not best.tasks:
+            settled = len(best.lanes) == 1 and not self._laneless
+            if self._lanes.live or settled or not best.tasks:
                 return best
-        other = self._least_lanes()
+        other = self._least_needed()
         if best is None or other is None:
             return best or (other and self._give(lane, other))
-        if len(other.lanes) + 1 < len(best.lanes):
-            best.lanes.remove(lane)
-            del readers[best]
+        if len(best.lanes) > 1 and self._duties(other) + 1 < self._duties(best):
+            self._take(lane, best)
             return self._give(lane, other)
         # Everyone who shares a lane must read or skip all of it, which pays only if that is cheap.
         cheap = self._lanes.skips and self._lanes.sized and not self._lanes.window
@@ -67,17 +93,28 @@ class Crew:
             return self._give(lane, other)
         return best
 
-    def _least_lanes(self) -> Worker | None:
+    def _is_covered(self, lane: int, worker: Worker) -> bool:
+        """Whether the lane would go on without this worker."""
+        return any(other is not worker and not other.overdue for other in self._readers[lane])
+
+    def _duties(self, worker: Worker) -> int:
+        return sum(not self._is_covered(lane, worker) for lane in worker.lanes)
+
+    def _least_needed(self) -> Worker | None:
         if spare := next((w for w in self._laneless if not w.overdue), None):
             return spare
         assert self._lanes
         if len(self.workers) > 2 * self._lanes.count:  # too many to search, and they share anyway
             return self.free()
         able = (worker for worker in self.workers.values() if not worker.overdue)
-        return min(able, key=lambda worker: len(worker.lanes), default=None)
+        return min(able, key=self._duties, default=None)
 
     def _give(self, lane: int, worker: Worker) -> Worker:
         self._laneless.pop(worker, None)
         worker.lanes.add(lane)
         self._readers[lane][worker] = None
         return worker
+
+    def _take(self, lane: int, worker: Worker) -> None:
+        worker.lanes.remove(lane)
+        del self._readers[lane][worker]

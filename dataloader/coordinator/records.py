@@ -2,12 +2,17 @@
 
 import enum
 import heapq
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.orders import Scan
+from dataloader.pipeline.orders import Length, Scan
 from dataloader.transport.messages import ClientHello, Pace, Recipient
+
+ATTEMPTS = 3  # deaths on one batch before its samples are tried one by one
+Send = Callable[[bytes, Any], None]
 
 
 class Status(enum.Enum):
@@ -31,7 +36,7 @@ class Credit:
     task: "Task | None" = None
     nbytes: int = 0
     refused: bool = False
-    doubled: bool = False  # an overdue attempt at it is still running
+    made: bool = False  # a worker says that it has sent the batch
 
     def __lt__(self, other: "Credit") -> bool:
         return False  # heap entries tie only when a requeued credit meets its own stale entry
@@ -41,13 +46,14 @@ class Credit:
 class Client:
     recipient: Recipient
     hello: ClientHello
-    credits: dict[Cut, Credit] = field(default_factory=dict)  # in the order needed
+    credits: OrderedDict[Cut, Credit] = field(default_factory=OrderedDict)  # in the order needed
     waiting: list[tuple[int, Credit]] = field(default_factory=list)  # a heap, with stale entries
     assigned: int = 0
     answered: int = 0
     nbytes: int = 0  # of the answered ones
     spent: int = 0
-    shares: bool = False  # another client has wanted one of its batches
+    shares_until: int = 0  # until it has spent so many, it is in step with another client
+    told: Length | None = None  # since it last spoke; once is enough for all its credits
     pace: Pace = field(default_factory=lambda: Pace(1, 1))
 
     def next_waiting(self) -> Credit | None:
@@ -70,8 +76,18 @@ class Task:
     """One attempt, at a run of batches or at a scan."""
 
     id: int
-    run: list[list[Credit]]  # for each batch, the credits that it answers
+    run: list[list[Credit]] = field(default_factory=list)  # for each batch, the credits it answers
     scan: Scan | None = None
+    given_up: bool = False  # its work is open to others, though it may yet answer
+
+    def add(self, credits: list[Credit]) -> None:
+        self.run.append(credits)
+        for credit in credits:
+            self.claim(credit)
+
+    def claim(self, credit: Credit) -> None:
+        credit.client.move(credit, ASSIGNED)
+        credit.task = self
 
 
 @dataclass(slots=True, eq=False)
@@ -82,3 +98,4 @@ class Worker:
     heard: float = 0  # when its first task began, or last moved
     overdue: bool = False
     lanes: set[int] = field(default_factory=set)
+    epoch: int | None = None  # the last in which it read a stream

@@ -1,6 +1,5 @@
 """The coordinator's process: it moves messages between the sockets and the state machine."""
 
-import logging
 import os
 import queue
 import secrets
@@ -13,7 +12,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
-from dataloader.coordinator.state import SAMPLER, Coordinator, Gone, Sampled, Tick
+from dataloader.coordinator.dispatcher import SAMPLER
+from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
 from dataloader.pipeline.failure import Failure
 from dataloader.pipeline.lanes import planner_for
 from dataloader.pipeline.orders import Sample
@@ -21,10 +21,9 @@ from dataloader.pipeline.planner import run_sampler
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.channel import listen
-from dataloader.transport.messages import Greet, Ping
+from dataloader.transport.messages import Greet
 from dataloader.transport.sockets import POLLIN, Hub, wait
 
-log = logging.getLogger("dataloader")
 BUSY_TICK = 0.25
 IDLE_TICK = 2.0
 
@@ -39,6 +38,7 @@ class Server:
         self._state = Coordinator(greet, planner_for(bundle.spec, lambda: self._order()[0]))
         self._door = listen(address.door)
         self._hub = Hub(address)
+        self._unswept = False  # a client has gone, and may have left its inbox behind
         # A user's sampler may be slow, so it runs in a thread that wakes the loop when it is done.
         self._sampler = ThreadPoolExecutor(1)
         self._sampled: queue.SimpleQueue[Sampled] = queue.SimpleQueue()
@@ -70,20 +70,17 @@ class Server:
         events = deque([(peer, event)])
         while events:
             for peer, message in self._state.handle(*events.popleft(), time.monotonic()):
-                if peer == SAMPLER:
+                if isinstance(message, Sample):
                     self._sampler.submit(self._sample, message)
                 elif not self._hub.send(peer, message):
+                    self._unswept |= peer in self._state.ledger.clients
                     events.append((peer, Gone()))
 
     def _tick(self) -> None:
-        state = self._state
-        clients = len(state.ledger.clients)
-        for peer in [*state.pools, *state.ledger.clients]:
-            if not self._hub.send(peer, Ping()):
-                self._handle(peer, Gone())
-        if len(state.ledger.clients) < clients:
-            self._address.sweep()
         self._handle(b"", Tick())
+        if self._unswept:
+            self._unswept = False
+            self._address.sweep()
 
     def _hand_over(self) -> None:
         with suppress(OSError), self._door.accept()[0] as pool:
