@@ -3,8 +3,9 @@
 import time
 from contextlib import closing
 
-import dataloader as dl
 import numpy as np
+
+import dataloader as dl
 
 from .consumer import epochs, throughput, touch
 from .contenders.ours import built_in

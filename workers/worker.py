@@ -9,20 +9,19 @@ import psutil
 
 from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
 from dataloader.pipeline.batch import Array
-from dataloader.pipeline.cuts import Cut
 from dataloader.pipeline.failure import Failed
 from dataloader.pipeline.maker import Maker
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.codec import Arena
 from dataloader.transport.outbox import Outbox, Slab
-from dataloader.transport.packing import run_scan, write_batch
+from dataloader.transport.packing import run_scan, write_run
 from dataloader.transport.sockets import POLLIN, POLLOUT, Link, wait
 from dataloader.workers import system
 from dataloader.workers.trail import Trail
 
 BUSY_EVERY = 0.1
-LONG_RUN = 10 * RUN_SECONDS  # batches have become slow: send those that are made
+LONG_RUN = 5 * RUN_SECONDS  # batches have become slow: send those that are made
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
@@ -67,6 +66,7 @@ class Worker:
             if outbox.channel.fd in ready:
                 outbox.channel.flush()
                 outbox.collect()
+            outbox.trim()
             if outbox.channel.broken:
                 self._outboxes.pop(client).close()
 
@@ -103,16 +103,17 @@ class Worker:
             return slabs[-1].buffer
 
         arena = Arena(slabs[0].buffer, grow)
-        batches: list[tuple[Cut, int, int]] = []
-        for order in task.orders:
-            self._trail.begin(order.cut)
+        batches: list[m.Written] = []
+        while orders := task.orders[len(batches) :]:
+            self._trail.begin(orders[0].cut)
             before = arena.wanted
             try:
-                batches.append((order.cut, *write_batch(self._maker, order, arena, task.careful)))
+                written = write_run(self._maker, orders, arena, task.careful)
             except Failed as failed:
                 done.failure = failed.failure
                 break
-            self._sizes.append(arena.wanted - before)
+            batches += written
+            self._sizes.append(-((before - arena.wanted) // len(written)))
             if len(slabs) > 1 or arena.used > 2 * RUN_BYTES or time.monotonic() > until:
                 break
         if batches:

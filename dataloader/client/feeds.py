@@ -28,7 +28,7 @@ from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.codec import Arena
 from dataloader.transport.inbox import Inbox, Loan, Parcel
-from dataloader.transport.packing import run_scan, write_batch
+from dataloader.transport.packing import run_scan, write_run
 
 log = logging.getLogger("dataloader")
 FIRST_REMINDER = 1.0  # seconds without an answer before saying hello again; then it doubles
@@ -204,9 +204,9 @@ class InlineFeed:
     def _make(self, order: Order) -> Any:
         arena = Arena()
         try:
-            where = write_batch(self._maker, order, arena)
+            (written,) = write_run(self._maker, [order], arena)
         except Failed as failed:
             # The real exception, with its frames, is what a debugger wants.
             error, cause = failed.failure.error(), failed.__cause__
             raise error from cause or error.__cause__
-        return Parcel(Loan(arena.buffer, set()), *where)
+        return Parcel(Loan(arena.buffer, set()), written)

@@ -166,6 +166,8 @@ class Loader:
             self._turn += 1
         self._queue.seek(position)
         self._taken, self._skipped = 0, skipped
+        if self._spec.lanes:
+            self._logged.clear()  # a stream's samples are named by their place in an epoch
 
     def _due(self) -> tuple[Step, Any]:
         """The next step and its parcel, waiting if need be. Raises the step's failure."""

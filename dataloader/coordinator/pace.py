@@ -5,9 +5,9 @@ from collections import deque
 from dataloader.coordinator.records import Client
 from dataloader.transport.messages import Done, Pace
 
-# Chosen on the benchmark's small workload: a task's messages then cost a few per cent.
-RUN_SECONDS = 0.004
-RUN_BYTES = 8 << 20
+# Chosen on the benchmark's small workload: a task's messages cost about 0.5 ms of CPU in all.
+RUN_SECONDS = 0.016
+RUN_BYTES = 48 << 20
 MAX_RUN = 64
 RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to the trainer
 MIN_RUNS = 4
@@ -23,13 +23,15 @@ class Costs:
         self.seconds = self.reading = 0.0  # per batch, smoothed
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
+        self._times: deque[float] = deque(maxlen=15)
         self._durations: deque[float] = deque([0], maxlen=16)
 
     def record(self, done: Done) -> None:
         self._durations.append(done.seconds)
         if done.made:
             weight = 0.25 if self._sizes else 1
-            self.seconds += weight * (done.seconds / done.made - self.seconds)
+            self._times.append(done.seconds / done.made)
+            self.seconds = sorted(self._times)[len(self._times) // 2]
             self.reading += weight * (done.reading / done.made - self.reading)
             self._sizes.append(max(1, done.nbytes // done.made))
             self.nbytes = max(self._sizes)
@@ -47,5 +49,7 @@ class Costs:
         runs = max(MIN_RUNS, -(-RUNS_PER_WORKER * workers // ranks))
         if window := client.hello.prefetch:
             run = min(run, window // runs)
-        run = 1 << (max(1, run).bit_length() - 1)  # powers of two, so that it seldom changes
+        # A change of length makes workers change their slabs, so small ones are not followed.
+        steady = client.pace.run * 0.6 < run < client.pace.run * 2
+        run = client.pace.run if steady else 1 << (max(1, run).bit_length() - 1)
         return Pace(run, window or run * runs)

@@ -45,6 +45,8 @@ class Maker:
         self._stages, self._owned = recipe.stages, list(owned)
         self._random = any(stage.random for stage in self._stages)
         self._opened = spec.lanes is not None
+        # Whether each row of a batch depends on its own sample alone, and on nothing random.
+        self.rowwise = False
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
@@ -57,6 +59,8 @@ class Maker:
             self._dataset, owned = load("source")
             self._owned += owned
             self._random |= not self._dataset.thread_safe
+            parts = [self._dataset, *(stage.function for stage in self._stages)]
+            self.rowwise = spec.max_skipped is None and all(map(_is_rowwise, parts))
 
     def make(
         self,
@@ -168,6 +172,11 @@ class Maker:
             last = next(iter(bad.values()))
             raise Failed(Failure(f"a whole batch and {NEIGHBOURS} more samples failed; {last}"))
         return np.array([row])
+
+
+def _is_rowwise(part: Any) -> bool:
+    """Only built-in classes say so, and a subclass may do anything."""
+    return "_rowwise" in vars(type(part)) and bool(part._rowwise)
 
 
 def _report(failure: StageFailure, source: Rows, rows: Indices) -> Failure:

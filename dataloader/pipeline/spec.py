@@ -2,7 +2,12 @@
 
 import copy
 import hashlib
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -11,7 +16,14 @@ import numpy as np
 from dataloader.errors import ConfigError, whole
 from dataloader.pipeline.context import Scope, generators_kept
 from dataloader.pipeline.cuts import LastBatch
-from dataloader.pipeline.dataset import RandomDataset, Recipe, StreamDataset, origin, unwrap
+from dataloader.pipeline.dataset import (
+    Dataset,
+    RandomDataset,
+    Recipe,
+    StreamDataset,
+    origin,
+    unwrap,
+)
 from dataloader.pipeline.sampler import (
     BatchSampler,
     RandomSampler,
@@ -24,6 +36,7 @@ from dataloader.pipeline.sampler import (
 MAX_LANES = 8
 MIN_WINDOW = 1024
 WINDOW_BATCHES = 8
+OUTLINED = 1000  # values that a signature looks at
 
 
 class Lanes(msgspec.Struct, frozen=True):
@@ -137,7 +150,7 @@ class Batching:
             identity |= {"lanes": lanes.count, "window": lanes.window}
         if self.repeat and size == 0:
             raise ConfigError(f"repeat=True needs at least one sample, but {name} has none")
-        summary = repr((identity, batch_size, _outline(source), _outline(recipe)))
+        summary = repr((identity, batch_size, _outline(recipe), _outline(source)))
         spec = Spec(
             name=name,
             size=size,
@@ -191,18 +204,29 @@ def _stream_sizes(source: StreamDataset, name: str) -> tuple[int | None, Any]:
     return sum(sizes) if size is None else size, np.array(sizes, np.int64)
 
 
-def _outline(value: Any, depth: int = 6) -> Any:
+def _outline(root: Any) -> list[Any]:
     """A cheap description of an object that is the same in every process that builds it."""
-    if value is None or isinstance(value, int | float | str | bytes):
-        return value[:256] if isinstance(value, str | bytes) else value
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, value.dtype.str, value.flat[:256].tobytes()
-    if code := getattr(value, "__code__", None):
-        return code.co_name, code.co_code, code.co_names, _outline(code.co_consts, 1)
-    if depth and isinstance(value, list | tuple):
-        return len(value), [_outline(item, depth - 1) for item in value[:32]]
-    if depth and isinstance(value, dict):
-        return _outline(list(value.values()) if len(value) <= 32 else len(value), depth)
-    ours = isinstance(value, RandomDataset | StreamDataset | Recipe) or callable(value)
-    inside = getattr(value, "__dict__", None) if ours and depth else None
-    return type(value).__name__, _outline(inside, depth - 1)
+    seen: list[Any] = []
+    waiting = deque([root])
+    while waiting and len(seen) < OUTLINED:
+        value = waiting.popleft()
+        if value is None or isinstance(value, int | float | str | bytes):
+            seen.append(value[:256] if isinstance(value, str | bytes) else value)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            seen.append((value.shape, value.dtype.str, value.flat[:256].tobytes()))
+        elif isinstance(value, list | tuple | dict):
+            seen.append(len(value))
+            waiting += islice(value.values() if isinstance(value, dict) else value, 32)
+        elif isinstance(value, FunctionType):
+            code = value.__code__
+            seen.append((code.co_name, code.co_code, code.co_names))
+            with suppress(ValueError):  # a variable that is not yet assigned
+                waiting += code.co_consts, value.__defaults__
+                waiting += [cell.cell_contents for cell in value.__closure__ or ()]
+        elif isinstance(value, partial):
+            waiting += value.func, value.args, value.keywords
+        else:
+            seen.append(type(value).__name__)
+            if isinstance(value, Dataset | Recipe) or (callable(value) and type(value) is not type):
+                waiting.append(getattr(value, "__dict__", None))
+    return seen

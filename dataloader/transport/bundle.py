@@ -4,11 +4,13 @@ Large arrays lie beside the pickles and are mapped copy-on-write, so a host pays
 """
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -20,7 +22,7 @@ from dataloader.pipeline.batch import Array
 from dataloader.pipeline.context import is_generator
 from dataloader.pipeline.dataset import origin
 from dataloader.pipeline.spec import Pipeline, Spec
-from dataloader.transport.memory import address_of, aligned, anonymous_file
+from dataloader.transport.memory import address_of, aligned, map_file, reserve
 from dataloader.transport.messages import Settings
 
 SHARED_FROM = 64 << 10
@@ -52,16 +54,17 @@ class Bundle:
             pickled = {name: _dump(value) for name, value in values.items()}
         except Exception as error:
             raise ConfigError(_explain(pipeline, error)) from error
-        fd = anonymous_file("pipeline")
+        size, places = 0, {}
+        for name, part in pickled.items():
+            places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
+        path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
+        contents = Contents(pipeline.spec, settings, os.getcwdb(), path, places)
+        fd = reserve("pipeline", size)
         with open(fd, "wb", closefd=False) as file:
-
-            def append(data: memoryview) -> Range:
-                start = file.seek(aligned(file.tell()))
-                return start, start + file.write(data)
-
-            parts = {name: [append(data) for data in part] for name, part in pickled.items()}
-            path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-            contents = Contents(pipeline.spec, settings, os.getcwdb(), path, parts)
+            for name, part in pickled.items():
+                for (start, _), data in zip(places[name], part, strict=True):
+                    file.seek(start)
+                    file.write(data)
             file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
         return cls(fd)
 
@@ -73,7 +76,7 @@ class Bundle:
 
     def load(self, part: str) -> tuple[Any, Sequence[Any]]:
         """A fresh copy of a part, and the random generators inside it."""
-        memory = memoryview(mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY))
+        memory = map_file(self.fd, mmap.MAP_PRIVATE)
         data, *buffers = (memory[start:stop] for start, stop in self._contents.parts[part])
         unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
         return unpickler.load(), unpickler.load()
@@ -99,6 +102,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if is_generator(value):
             self.generators.append(value)
+        elif type(value) is CodeType:  # cloudpickle would drop the file name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         elif isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise TypeError(f"cannot copy the open file {getattr(value, 'name', value)!r}")
         elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dataloader.pipeline.batch import Array, Example
 from dataloader.pipeline.fields import Ragged
-from dataloader.transport.memory import address_of, aligned, private_buffer
+from dataloader.transport.memory import ALIGN, address_of, aligned, private_buffer, private_copy
 
 _ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER = range(5)
 _OFFSET = struct.Struct("<Q")
@@ -34,7 +34,7 @@ class Arena:
     ) -> None:
         self._grow, self._exact = grow, exact
         self._use(private_buffer(0) if buffer is None else buffer)
-        self.used = 0
+        self.used, self._parts = 0, 1
         self.wanted = 0  # what a buffer needs for nothing to be copied
         self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by address
         self._copies: list[tuple[int, Array]] = []
@@ -54,9 +54,12 @@ class Arena:
         self.used += size
         return array
 
-    def write(self, value: Any) -> tuple[int, int]:
-        """Add `value`, copying only the arrays that are not here yet. Returns where it is."""
-        filled = self.used
+    def write(self, value: Any, parts: int = 1) -> tuple[int, int]:
+        """Add `value`, copying only the arrays that are not here yet. Returns where it is.
+
+        It is read back in `parts`, each with an equal share of every array's rows.
+        """
+        filled, self._parts = self.used, parts
         try:
             layout = np.frombuffer(self._pack(value), np.uint8)
         except Exception:
@@ -95,16 +98,16 @@ class Arena:
     def _extend(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray and not value.dtype.hasobject:
-            form = _describe(value.dtype, value.shape)
-            return msgpack.ExtType(_ARRAY, _OFFSET.pack(self._place(value)) + form)
+            form = _describe(value.dtype, value.shape, self._parts)
+            return _extension(_ARRAY, _OFFSET.pack(self._place(value)) + form)
         if isinstance(value, np.generic):
-            return msgpack.ExtType(_SCALAR, self._pack(np.asarray(value)))
+            return _extension(_SCALAR, self._pack(np.asarray(value)))
         if kind is tuple:
-            return msgpack.ExtType(_TUPLE, self._pack(list(value)))
+            return _extension(_TUPLE, self._pack(list(value)))
         if kind is int:
-            return msgpack.ExtType(_INTEGER, hex(value).encode())
+            return _extension(_INTEGER, hex(value).encode())
         if kind is Example and self._exact:
-            return msgpack.ExtType(_EXAMPLE, self._pack(dict(value)))
+            return _extension(_EXAMPLE, self._pack(dict(value)))
         if not self._exact:
             if isinstance(value, Mapping):
                 return dict(value)
@@ -116,13 +119,19 @@ class Arena:
         raise Unsendable(value)
 
 
+def _extension(code: int, data: bytes) -> Any:
+    return tuple.__new__(msgpack.ExtType, (code, data))  # its own constructor is slow
+
+
 class Unsendable(TypeError):
     def __init__(self, value: Any) -> None:
         super().__init__(f"{type(value).__name__} is not an array, list, string or number")
 
 
 @lru_cache(maxsize=1024)
-def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _describe(dtype: np.dtype[Any], shape: tuple[int, ...], parts: int) -> bytes:
+    if parts > 1:
+        shape = (shape[0] // parts, *shape[1:])
     description = np.lib.format.dtype_to_descr(dtype)
     if np.lib.format.descr_to_dtype(description) != dtype:
         raise TypeError(f"numpy itself has no type {dtype}; view the array as one that it has")
@@ -138,28 +147,28 @@ def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 
-def read(buffer: Array, offset: int, length: int, copied_below: float = COPIED_BELOW) -> Any:
+def read(
+    buffer: Array, offset: int, length: int, part: int = 0, copied_below: float = COPIED_BELOW
+) -> Any:
     """The value that `Arena.write` put there. Its large arrays are views of `buffer`."""
-    return _unpack(buffer, copied_below, buffer[offset : offset + length].data)
+    return _unpack(buffer, part, copied_below, buffer[offset : offset + length].data)
 
 
-def _unpack(buffer: Array, copied_below: float, data: bytes | memoryview) -> Any:
-    hook = partial(_rebuild, buffer, copied_below)
+def _unpack(buffer: Array, part: int, copied_below: float, data: bytes | memoryview) -> Any:
+    hook = partial(_rebuild, buffer, part, copied_below)
     return msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors=_TEXT)
 
 
-def _rebuild(buffer: Array, copied_below: float, code: int, data: bytes) -> Any:
+def _rebuild(buffer: Array, part: int, copied_below: float, code: int, data: bytes) -> Any:
     if code == _ARRAY:
         dtype, shape, size = _parse(data[_OFFSET.size :])
-        (at,) = _OFFSET.unpack_from(data)
-        if size >= copied_below:
+        at = _OFFSET.unpack_from(data)[0] + part * size
+        if size >= copied_below and not at % ALIGN:
             return np.ndarray(shape, dtype, buffer, at)
-        copy = private_buffer(size)
-        copy[:] = buffer[at : at + size]
-        return np.ndarray(shape, dtype, copy)
+        return np.ndarray(shape, dtype, *private_copy(buffer.data[at : at + size]))
     if code == _INTEGER:
         return int(data, 16)
-    inner = _unpack(buffer, copied_below, data)
+    inner = _unpack(buffer, part, copied_below, data)
     if code == _EXAMPLE:
         example = Example.__new__(Example)
         example.update(inner)

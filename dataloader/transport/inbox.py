@@ -1,7 +1,6 @@
 """A client's end of the channels: it maps slabs, and releases each when its last view has died."""
 
 import math
-import mmap
 import select
 import weakref
 from collections import deque
@@ -15,7 +14,7 @@ from dataloader.pipeline.batch import Array
 from dataloader.pipeline.cuts import Cut
 from dataloader.transport import codec, memory
 from dataloader.transport.channel import Channel, listen
-from dataloader.transport.messages import Delivery, Malformed, Release
+from dataloader.transport.messages import Delivery, Malformed, Release, Written
 
 MAX_HELD = 8  # slabs that a trainer may keep views of; further batches are copied out
 
@@ -32,24 +31,24 @@ class Loan:
 class Parcel:
     """A batch that has arrived and is not yet decoded."""
 
-    __slots__ = ("_length", "_loan", "_offset", "nbytes")
+    __slots__ = ("_loan", "_written", "nbytes")
 
-    def __init__(self, loan: Loan, offset: int, length: int) -> None:
-        self._loan, self._offset, self._length, self.nbytes = loan, offset, length, loan.nbytes
+    def __init__(self, loan: Loan, written: Written) -> None:
+        self._loan, self._written, self.nbytes = loan, written, loan.nbytes
 
     def open(self, copy: bool = False) -> Any:
         buffer, held = self._loan.buffer, self._loan.held
         if copy or (len(held) >= MAX_HELD and id(buffer) not in held):
-            return codec.read(buffer, self._offset, self._length, math.inf)
+            return codec.read(buffer, *self._written[1:], math.inf)
         held.add(id(buffer))
-        return codec.read(buffer, self._offset, self._length)
+        return codec.read(buffer, *self._written[1:])
 
 
 class Inbox:
     def __init__(self, path: str) -> None:
         self.path = path
         self._listener = listen(path)
-        self._channels: dict[int, tuple[Channel, dict[int, mmap.mmap]]] = {}
+        self._channels: dict[int, tuple[Channel, dict[int, memoryview]]] = {}
         self._ready = select.poll()
         self._ready.register(self._listener, select.POLLIN)
         self._held: set[int] = set()
@@ -73,7 +72,7 @@ class Inbox:
             elif fd != also:
                 yield from self._read(*self._channels[fd])
 
-    def _read(self, channel: Channel, slabs: dict[int, mmap.mmap]) -> Iterator[tuple[Cut, Parcel]]:
+    def _read(self, channel: Channel, slabs: dict[int, memoryview]) -> Iterator[tuple[Cut, Parcel]]:
         channel.flush()
         for message in channel.receive():
             if isinstance(message, Release):
@@ -86,14 +85,14 @@ class Inbox:
                 channel.refuse(Malformed(f"slab {message.slab} is unknown or empty"))
                 break
             loan = self._borrow(channel, slabs[message.slab], message)
-            for cut, offset, length in message.batches:
-                yield cut, Parcel(loan, offset, length)
+            for written in message.batches:
+                yield written[0], Parcel(loan, written)
         if channel.broken:
             self._ready.unregister(channel.fd)
             del self._channels[channel.fd]
             channel.close()
 
-    def _borrow(self, channel: Channel, slab: mmap.mmap, delivery: Delivery) -> Loan:
+    def _borrow(self, channel: Channel, slab: memoryview, delivery: Delivery) -> Loan:
         buffer = np.frombuffer(slab, np.uint8)
         ending = (self._held, id(buffer), self._released, (channel, delivery.slab))
         weakref.finalize(buffer, _end_loan, *ending).atexit = False

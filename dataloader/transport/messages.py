@@ -25,6 +25,7 @@ Name = Annotated[str, msgspec.Meta(max_length=255)]
 Workers = Annotated[int, msgspec.Meta(ge=0, le=MAX_WORKERS)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Cuts = Annotated[list[Cut], msgspec.Meta(max_length=MAX_CREDITS)]
+Written = tuple[Cut, Count, Count, Count]  # a batch in a slab: offset, length and part
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -171,11 +172,11 @@ class Refused(Message):
 
 
 class Delivery(Message):
-    """Batches in a slab, each with its offset and length. A new slab's descriptor comes along."""
+    """Batches in a slab. A new slab's descriptor comes along."""
 
     slab: int
     new: bool
-    batches: list[tuple[Cut, Count, Count]]
+    batches: list[Written]
 
 
 class Release(Message):

@@ -3,17 +3,18 @@
 import itertools
 import mmap
 import os
+import time
 
 import numpy as np
 
 from dataloader.pipeline.batch import Array
-from dataloader.pipeline.cuts import Cut
 from dataloader.transport import memory
 from dataloader.transport.channel import Channel, dial
-from dataloader.transport.messages import Delivery, Release
+from dataloader.transport.messages import Delivery, Release, Written
 
-SPARE_SLABS = 4  # fresh pages cost more than filling them, so a few free slabs are kept
-OVERSIZE = 4  # a slab this many times the need is given back
+KEPT_SECONDS = 2.0  # fresh pages cost more than filling them, so a free slab is kept for a while
+MAX_FREE = 8
+OVERSIZE = 4  # a slab more than this many times the need is given back
 MIN_SIZE = 64 << 10
 
 
@@ -23,7 +24,7 @@ class Slab:
     def __init__(self, need: int) -> None:
         # Four sizes per doubling, so that batches of nearly one size fit each other's slabs.
         size = memory.aligned(need, max(mmap.PAGESIZE, 1 << max(0, need.bit_length() - 3)))
-        self.id, self.new = next(self._ids), True
+        self.id, self.new, self.freed = next(self._ids), True, 0.0
         self.fd = memory.reserve("slab", size)
         self.buffer: Array = np.frombuffer(memory.map_shared(self.fd), np.uint8)
 
@@ -38,17 +39,28 @@ class Outbox:
         """A slab of at least `need` bytes. The latest freed is the likeliest to be in cache."""
         need = max(need, MIN_SIZE)
         self.collect()
-        for slab in [s for s in self._free if not need <= len(s.buffer) <= OVERSIZE * need]:
-            self._free.remove(slab)
-            self._discard(slab)
-        return self._free.pop() if self._free else Slab(need)
+        for slab in self._free[::-1]:
+            if len(slab.buffer) > OVERSIZE * max(need, 8 << 20):
+                self._discard(slab)
+            elif need <= len(slab.buffer) <= OVERSIZE * need:
+                self._free.remove(slab)
+                return slab
+        if self._free:
+            self._discard(self._free[0])  # so that changing sizes do not pile slabs up
+        return Slab(need)
 
     def put_back(self, slab: Slab) -> None:
+        slab.freed = time.monotonic()
         self._free.append(slab)
-        if len(self._free) > SPARE_SLABS:
-            self._discard(self._free.pop(0))
+        self.trim()
 
-    def deliver(self, slab: Slab, batches: list[tuple[Cut, int, int]]) -> None:
+    def trim(self) -> None:
+        """Give back the free slabs that are not being reused."""
+        stale = time.monotonic() - KEPT_SECONDS
+        while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
+            self._discard(self._free[0])
+
+    def deliver(self, slab: Slab, batches: list[Written]) -> None:
         self._lent[slab.id] = slab
         self.channel.send(Delivery(slab.id, slab.new, batches), slab.fd if slab.new else None)
         slab.new = False
@@ -60,6 +72,7 @@ class Outbox:
                 self.put_back(slab)
 
     def _discard(self, slab: Slab) -> None:
+        self._free.remove(slab)
         os.close(slab.fd)
         if not slab.new:
             self.channel.send(Release(slab.id))

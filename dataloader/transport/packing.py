@@ -1,27 +1,47 @@
 """Between the maker and the codec: what is written for a batch or a scan, and read back."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
-
-import numpy as np
 
 from dataloader.pipeline import fields
 from dataloader.pipeline.batch import Batch
+from dataloader.pipeline.cuts import Cut
 from dataloader.pipeline.failure import Failed, Failure
 from dataloader.pipeline.maker import Maker
 from dataloader.pipeline.orders import Order, Scan, Scanned
 from dataloader.transport import codec
 from dataloader.transport.codec import Arena
-from dataloader.transport.messages import MAX_BYTES
+from dataloader.transport.messages import MAX_BYTES, Written
 
 
-def write_batch(maker: Maker, order: Order, arena: Arena, careful: bool = False) -> tuple[int, int]:
-    """Make a batch in `arena`, and return where it is. Raises `Failed`."""
+def write_run(
+    maker: Maker, orders: Sequence[Order], arena: Arena, careful: bool = False
+) -> list[Written]:
+    """Make the first of these batches in `arena`, or all of them if one pass can. Raises `Failed`.
+
+    Most of a cheap batch's cost is the interpreter's, which is the same for a pass of any size.
+    """
+    first = orders[0]
+    fitting = takewhile(lambda o: o.cut.count == first.cut.count and not o.cut.pad, orders)
+    if maker.rowwise and len(alike := list(fitting)) > 1:
+        cut = Cut(first.cut.epoch, first.cut.start, first.cut.count * len(alike))
+        with suppress(Failed):  # alone, each batch gets its own result
+            whole = Order(cut, b"".join(order.indices for order in alike))
+            where = _write(maker, whole, arena, careful, len(alike))
+            return [(order.cut, *where, part) for part, order in enumerate(alike)]
+    return [(first.cut, *_write(maker, first, arena, careful, 1), 0)]
+
+
+def _write(maker: Maker, order: Order, arena: Arena, careful: bool, parts: int) -> tuple[int, int]:
     carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
     made = maker.make(order, arena.allocate, carried, careful)
-    indices = None if made.indices is None else made.indices.tobytes()
     try:
-        return arena.write([made.fields, indices, made.size, made.pad, made.skipped])
+        return arena.write(
+            [made.fields, made.indices, made.size // parts, made.pad, made.skipped], parts
+        )
     except (TypeError, ValueError) as error:
         name = next((name for name, leaf in fields.leaves(made.fields) if _fails(leaf)), "")
         message = f"field {name!r} cannot be sent to the trainer: {error}. Convert it with .map(f)"
@@ -38,8 +58,7 @@ def _fails(value: Any) -> bool:
 
 def read_batch(written: list[Any], epoch: int, step: int) -> tuple[Batch, list[str]]:
     """The batch, and a line for each sample that was skipped in it."""
-    columns, indices, size, pad, skipped = written
-    index = None if indices is None else np.frombuffer(bytearray(indices), np.int64)
+    columns, index, size, pad, skipped = written
     return Batch(columns, index=index, size=size, pad=pad, epoch=epoch, step=step), skipped
 
 

@@ -12,6 +12,8 @@ from dataloader.pipeline.dataset import RandomDataset
 from dataloader.pipeline.fields import gather
 from dataloader.pipeline.registry import register
 
+_LISTED = "USTO"
+
 
 @register("arrays")
 class Arrays(RandomDataset):
@@ -29,6 +31,10 @@ class Arrays(RandomDataset):
             )
         self._size = max(lengths.values())
 
+    @property
+    def _rowwise(self) -> bool:
+        return not any(column.dtype.kind in _LISTED for column in self.fields.values())
+
     def size(self) -> int:
         return self._size
 
@@ -39,7 +45,7 @@ class Arrays(RandomDataset):
 
 def _pick(column: Array, rows: Indices) -> Any:
     """Strings, bytes and objects come as lists, as they do from any other dataset."""
-    return column[rows].tolist() if column.dtype.kind in "USTO" else gather(column, rows)
+    return column[rows].tolist() if column.dtype.kind in _LISTED else gather(column, rows)
 
 
 def checked(indices: Indices, size: int) -> Indices:

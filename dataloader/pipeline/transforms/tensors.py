@@ -11,6 +11,8 @@ from dataloader.pipeline.context import empty
 from dataloader.pipeline.registry import register
 from dataloader.pipeline.stages import TensorTransform
 
+CACHED_VALUES = 1 << 16  # normalised at a time, so that all passes but the first hit the cache
+
 
 @register("normalize")
 class Normalize(TensorTransform):
@@ -21,6 +23,7 @@ class Normalize(TensorTransform):
     """
 
     random = False
+    _rowwise = True
 
     def __init__(
         self,
@@ -68,11 +71,16 @@ class Normalize(TensorTransform):
             shape = (-1,) + (1,) * (array.ndim - 1 - self._channel_axis(array.shape))
             gain, offset = gain.reshape(shape), offset.reshape(shape)
         out = empty(array.shape, np.float32)
-        if np.can_cast(array.dtype, np.float32):
-            np.multiply(array, gain.astype(np.float32), out=out, dtype=np.float32)
-            out -= offset.astype(np.float32)
-        else:  # rounding first would lose small differences from a large mean
-            out[...] = array * gain - offset
+        if not array.size or not array.ndim or not np.can_cast(array.dtype, np.float32):
+            out[...] = array * gain - offset  # rounding first would lose digits of a large mean
+            return out
+        gain, offset = gain.astype(np.float32), offset.astype(np.float32)
+        rows = max(1, CACHED_VALUES // array[0].size)
+        for start in range(0, len(array), rows):
+            block = out[start : start + rows]
+            block[...] = array[start : start + rows]
+            block *= gain
+            block -= offset
         return out
 
     def _channel_axis(self, shape: tuple[int, ...]) -> int:
