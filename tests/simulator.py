@@ -137,7 +137,7 @@ class Peer:
     def reconnect(self):
         self.connected = self.reachable = False
         self.connection += 1
-        self.world.after(self.world.delay(), self._connect, self.connection)
+        self.later(self.world.delay(), self._connect, self.connection)
 
     def _connect(self, connection):
         if self.alive and connection == self.connection:
@@ -188,7 +188,7 @@ class Peer:
 class Pool(Peer):
     def __init__(self, world, size):
         super().__init__(world, "pool")
-        self.workers = {}
+        self.workers, self._coordinator = {}, None
         for _ in range(size):
             self.fork()
 
@@ -199,8 +199,17 @@ class Pool(Peer):
     def receive(self, message):
         if isinstance(message, m.Greet):
             self.send(m.PoolHello("pool", len(self.workers)))
+            if self._coordinator != message.coordinator:
+                self._coordinator = message.coordinator
+                self.later(TASK_TIMEOUT, self._kill_stuck, list(self.workers.values()))
         elif isinstance(message, m.Kill) and message.worker in self.workers:
             self.kill(self.workers[message.worker])
+
+    def _kill_stuck(self, workers):
+        """A new coordinator never hears of a worker that hung before it, so that is up to us."""
+        for worker in workers:
+            if worker.alive and worker.id not in self.world.coordinator.crew.workers:
+                self.kill(worker)
 
     def kill(self, worker, replace=True):
         del self.workers[worker.id]
@@ -220,6 +229,13 @@ class Worker(Peer):
         super().__init__(world, "worker")
         self.pool, self.mail = pool, deque()
         self.cut, self.doing = None, ""
+
+    def _connect(self, connection):
+        if self.cut:  # ZeroMQ announces a new connection only when the socket is next used
+            hung = (self.cut.epoch, self.cut.start) == self.world.weather.poison
+            self.later(TICK if hung else self.world.work, self._connect, connection)
+        else:
+            super()._connect(connection)
 
     def receive(self, message):
         self.mail.append(message)
@@ -591,7 +607,7 @@ def leftovers(world):
     dead = [peer for peer in (*crew.workers, *coordinator.pools) if not world.peers[peer].alive]
     held = ledger.clients, ledger.wanted, ledger.deaths, ledger.turns, ledger.epochs, crew.busy
     held += needs.pending, needs.waiting, needs.lines, coordinator.supervisor.doubled
-    held += (coordinator.strangers,)
+    held += (coordinator.supervisor.absent,)
     return [part for part in (*held, dead, world.planner._epochs) if part]
 
 

@@ -146,13 +146,13 @@ def test_a_batch_that_no_worker_survives_fails_alone(hangs):
     assert not other.failures
 
 
-def test_a_worker_that_hung_before_a_restart_is_replaced():
+def test_a_worker_that_hangs_and_loses_its_connection_is_replaced():
     world = World(large("seekable"), 1)
     client = world.join(Trainer(50))
     world.run(lambda: client.taken == 5)
     (frozen,) = world.pool.workers.values()
     frozen.freeze(1e6)
-    world.restart()
+    frozen.reconnect()
     world.run()
     assert not frozen.alive
 

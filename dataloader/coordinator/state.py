@@ -9,7 +9,6 @@ This file only routes events. A credit is entered in the `Ledger`, the `Dispatch
 task for one of the `Crew`, and the `Supervisor` sees that task to its end.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,13 +58,11 @@ class Coordinator:
         self.supervisor = Supervisor(*parts, self.costs)
         self.pools: dict[bytes, str] = {}
         self._sizes: dict[str, int] = {}  # by name, so that a replaced pool gets its size back
-        self.strangers: OrderedDict[bytes, float] = OrderedDict()  # when each was last greeted
         self._unpinged: list[bytes] = []
 
     def handle(self, peer: bytes, event: Any, now: float) -> list[Instruction]:
         """`event` is a message from `peer`, None for a new connection, or one of the above."""
         self._out = []
-        self.strangers.pop(peer, None)
         client, worker = self.ledger.clients.get(peer), self.crew.workers.get(peer)
         match event:
             case m.Ask() if client:
@@ -77,6 +74,7 @@ class Coordinator:
             case m.ClientHello():
                 self.ledger.hello(peer, event)
             case m.WorkerHello():
+                self.supervisor.absent.pop(peer, None)
                 if not worker:
                     self.crew.add(Worker(peer, event.pool))
             case m.PoolHello():
@@ -90,34 +88,20 @@ class Coordinator:
                 self.needs.end(event.need)
             case Tick():
                 self.supervisor.tick(now)
-                self._kill_strangers(now)
                 self._ping_some()
             case Gone():
-                self._forget(peer)
+                self._forget(peer, now)
             case _:
                 # A worker's tasks may have gone with its old connection. A client's hello will
                 # say what it lost, and until then its batches go on being made.
                 if worker:
-                    self.supervisor.lose(worker)
-                self.strangers[peer] = now
+                    self.supervisor.disconnected(worker, now)
                 self._send(peer, self._greet)
         self.dispatcher.dispatch(now)
         return self._out
 
     def _send(self, peer: bytes, message: Any) -> None:
         self._out.append((peer, message))
-
-    def _kill_strangers(self, now: float) -> None:
-        """A worker that hung under an earlier coordinator never says hello, or names its pool."""
-        while self.strangers:
-            peer, greeted = next(iter(self.strangers.items()))
-            if now - greeted <= self._greet.settings.task_timeout:
-                break
-            for pool in self.pools:
-                self._send(pool, m.Kill(peer))  # a pool ignores what is not its worker
-            self._send(peer, m.Ping())
-            self.strangers[peer] = now
-            self.strangers.move_to_end(peer)
 
     def _ping_some(self) -> None:
         """Only a failed send shows that a peer has gone, so all are pinged in rotation."""
@@ -126,13 +110,13 @@ class Coordinator:
             self._send(peers.pop(), m.Ping())
         self._unpinged = peers
 
-    def _forget(self, peer: bytes) -> None:
+    def _forget(self, peer: bytes, now: float) -> None:
         self.pools.pop(peer, None)
         if client := self.ledger.clients.get(peer):
             self.ledger.remove(client)
             self.needs.excuse(client)
         if worker := self.crew.workers.get(peer):
-            self.supervisor.lose(worker)
+            self.supervisor.disconnected(worker, now)
 
     def _pool_hello(self, peer: bytes, hello: m.PoolHello) -> None:
         self.pools[peer] = hello.name

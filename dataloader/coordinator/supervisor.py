@@ -1,6 +1,7 @@
 """Ending tasks: they are answered, or overdue, or lost with their worker."""
 
 from collections.abc import Hashable
+from itertools import takewhile
 
 import msgspec
 
@@ -32,6 +33,7 @@ class Supervisor:
         self._planner, self._ledger, self._crew, self._needs = planner, ledger, crew, needs
         self._send, self._costs = send, costs
         self.doubled: dict[Hashable, Task] = {}  # cuts and topics, with their overdue attempt
+        self.absent: dict[bytes, Worker] = {}  # disconnected, and not known to have exited
 
     def done(self, worker: Worker, done: m.Done, now: float) -> None:
         if not any(task.id == done.task for task in worker.tasks):
@@ -107,6 +109,10 @@ class Supervisor:
                 self._send(worker.pool, m.Kill(worker.id))
             if not self._live:
                 self._pass_on(worker, timed_out)
+        for worker in list(
+            takewhile(lambda w: now - w.heard > self._timeout, self.absent.values())
+        ):
+            self._send(self.absent.pop(worker.id).pool, m.Kill(worker.id))
 
     def _pass_on(self, worker: Worker, timed_out: bool) -> None:
         """Let others try an overdue worker's tasks. Slow is not dead: it may yet answer."""
@@ -122,7 +128,12 @@ class Supervisor:
             self.doubled |= dict.fromkeys(subjects, running)
             self._give_up(running)
 
-    def lose(self, worker: Worker) -> None:
+    def disconnected(self, worker: Worker, now: float) -> None:
+        """A worker that hangs never says hello again, so it is killed unless it comes back."""
+        self._lose(worker)
+        worker.heard, self.absent[worker.id] = now, worker
+
+    def _lose(self, worker: Worker) -> None:
         self._crew.remove(worker)
         for task in worker.tasks:
             self._end(task)
@@ -130,8 +141,9 @@ class Supervisor:
             self._crew.lost_epochs.update(self._ledger.epochs, [worker.epoch])
 
     def exited(self, exited: m.Exited) -> None:
+        self.absent.pop(exited.worker, None)
         if worker := self._crew.workers.get(exited.worker):
-            self.lose(worker)
+            self._lose(worker)
         cut = exited.cut
         if cut is None or cut not in self._ledger.wanted:
             return
