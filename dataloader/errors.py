@@ -1,8 +1,10 @@
 """Errors, sorted by who must act."""
 
 import difflib
+import importlib
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -53,3 +55,14 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     listing = f"valid names: {', '.join(names) or 'none'}"
     close = difflib.get_close_matches(name.lower(), names, n=1)
     return f"did you mean {close[0]!r}? ({listing})" if close else listing
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"this needs {module}, from the {extra!r} extra ({error}). In a clone of dataloader, "
+            f'run: pip install ".[{extra}]"'
+        ) from error
