@@ -1,0 +1,183 @@
+"""From what users call their files to open files, on this host or behind an fsspec URL."""
+
+import glob
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, TypeAlias, TypeVar
+
+from dataloader.errors import ConfigError, require
+
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+T = TypeVar("T")
+
+PAUSES = (0.05, 0.2, 0.8, 2.0, 4.0)  # seconds before each retry
+BUFFER = 1 << 20  # the least that one request fetches
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+
+
+def expand(paths: Paths) -> list[str]:
+    """Absolute paths and URLs. Lists and braces keep their order; globs and folders are sorted."""
+    listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+    if not listed or not all(isinstance(each, str | os.PathLike) and each for each in listed):
+        raise ConfigError(f"expected a path, a pattern, a URL or a list of them, got {paths!r}")
+    found = []
+    for given in map(os.fspath, listed):
+        remote = is_url(given)
+        given = given if remote else os.path.expanduser(given)
+        for pattern in [given] if not remote and os.path.exists(given) else _unbrace(given):
+            if not (matches := _match_url(pattern) if remote else _match(pattern)):
+                where = "" if remote or os.path.isabs(pattern) else f" in {os.getcwd()}"
+                raise ConfigError(f"no file matches {pattern!r}{where}; check the path")
+            found += sorted(matches)
+    return found
+
+
+def open_binary(path: str) -> BinaryIO:
+    """A seekable file. Behind a URL, a failed read is tried again from the same byte."""
+    return io.BufferedReader(_Remote(path), BUFFER) if is_url(path) else open(path, "rb")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _unbrace(pattern: str) -> Iterator[str]:
+    if not (match := _BRACES.search(pattern)):
+        yield pattern
+        return
+    first, last, listed = match.groups()
+    if listed:
+        choices = listed.split(",")
+    else:
+        step = 1 if int(first) <= int(last) else -1
+        width = min(len(first), len(last))
+        choices = [f"{n:0{width}}" for n in range(int(first), int(last) + step, step)]
+    for choice in choices:
+        yield from _unbrace(pattern[: match.start()] + choice + pattern[match.end() :])
+
+
+def _is_data(below: str) -> bool:
+    """Writers leave markers, checksums and unfinished work in a folder under such names."""
+    return not any(part.startswith(("_", ".")) and "=" not in part for part in below.split("/"))
+
+
+def _match(pattern: str) -> set[str]:
+    found = set()
+    for hit in [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True):
+        root = os.path.abspath(hit)
+        if not os.path.isdir(root):
+            found.add(root)
+            continue
+        for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
+            folders[:] = filter(_is_data, folders)
+            found |= {os.path.join(folder, name) for name in filter(_is_data, names)}
+    return found
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _match_url(url: str) -> set[str]:
+    system, path = _filesystem(url)
+
+    def listing() -> list[str]:
+        system.invalidate_cache()
+        # A query string is no pattern.
+        if glob.has_magic(path.partition("?")[0] if is_url(path) else path):
+            hits = system.glob(path, detail=True)
+        else:
+            hits = {path: system.info(path)}
+        found = []
+        for hit, info in hits.items():
+            below = system.find(hit) if info["type"] == "directory" else [hit]
+            found += [n for n in below if _is_data(n[len(hit) :]) and not n.endswith("/")]
+        return found
+
+    try:
+        return set(map(system.unstrip_protocol, _retry(url, listing)))
+    except FileNotFoundError:
+        return set()
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    fsspec = require("fsspec", "cloud")
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"cannot open {url}: {error}") from error
+    return system, path
+
+
+def _retry(url: str, attempt: Callable[[], T]) -> T:
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            return attempt()
+        except Exception as error:  # each backend has its own classes
+            if _denied(error):
+                raise PermissionError(f"{url}: access denied ({error})") from error
+            # fsspec's HTTP backend calls any failure "not found", with the real one as its cause.
+            cause = error.__cause__
+            vague = is_url(str(error)) and cause and getattr(cause, "status", None) != 404
+            if isinstance(error, FileNotFoundError) and not vague:
+                raise FileNotFoundError(f"{url} does not exist") from error
+            if (pause := next(pauses, None)) is None:
+                message = f"{url} failed {len(PAUSES) + 1} times, last with {error!r}"
+                raise ConnectionError(message) from error
+        time.sleep(pause)
+
+
+def _denied(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, PermissionError)
+        or getattr(error, "status", None) in (401, 403)
+        or type(error).__name__ == "NoCredentialsError"
+        or _denied(error.__cause__)
+    )
+
+
+class _Remote(io.RawIOBase):
+    """Each read is one ranged request, so repeating it can neither lose nor double a byte."""
+
+    def __init__(self, url: str) -> None:
+        self.name, self._at = url, 0
+        self._system, self._path = _filesystem(url)
+        size = _retry(url, lambda: self._system.size(self._path))
+        if size is None:
+            raise OSError(f"{url}: the server gives no size, so it cannot be read in ranges")
+        self._size = int(size)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, (0, self._at, self._size)[whence] + offset)
+        return self._at
+
+    def readall(self) -> bytes:
+        return self._fetch(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._fetch(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _fetch(self, count: int) -> bytes:
+        start, stop = self._at, min(self._at + count, self._size)
+
+        def attempt() -> bytes:
+            data: bytes = self._system.cat_file(self._path, start=start, end=stop)
+            if len(data) != stop - start:
+                raise OSError(f"asked for bytes {start} to {stop}, and got {len(data)} bytes")
+            return data
+
+        data = _retry(self.name, attempt) if start < stop else b""
+        self._at += len(data)
+        return data
