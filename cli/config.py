@@ -11,12 +11,11 @@ import re
 import sys
 import tomllib
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import chdir, contextmanager
 from inspect import Parameter
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -127,7 +126,7 @@ def _dataset(table: Any) -> Dataset:
 def _transform(table: Any) -> Any:
     named, given = _named(table)
     if _is_function(named):
-        parameters = dict(_parameters(named))
+        parameters = dict(registry.parameters(named))
         first = next(iter(parameters.values()), None)
         # A function that still lacks its first argument is waiting for a sample.
         if first and _required(first) and first.name not in given:
@@ -141,7 +140,7 @@ def _sampler(table: Any, dataset: Dataset) -> Any:
     if not isinstance(dataset, dl.RandomDataset):
         raise ConfigError("a stream takes no sampler; use shuffle = true")
     named, given = _named(table)
-    if _is_factory(named) and "size" in _parameters(named):
+    if _is_factory(named) and "size" in registry.parameters(named):
         given.setdefault("size", dataset.size())
     return _build(named, given)
 
@@ -206,16 +205,10 @@ def _is_factory(named: Any) -> bool:
 
 def _build(named: Any, given: Table) -> Any:
     if _is_factory(named):
-        return named(**_arguments(given, _parameters(named)))
+        return named(**_arguments(given, registry.parameters(named)))
     if given:
         raise ConfigError(f"type names an object that is already built, so remove {list(given)}")
     return named
-
-
-def _parameters(factory: Callable[..., Any]) -> Parameters:
-    with suppress(NameError, AttributeError, TypeError):  # annotations meant for checkers only
-        return inspect.signature(factory, eval_str=True).parameters
-    return inspect.signature(factory).parameters
 
 
 def _required(parameter: Parameter) -> bool:
@@ -249,9 +242,7 @@ def _checked(key: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. A type that TOML cannot express is left to its owner."""
     if annotation is Parameter.empty or isinstance(annotation, str):
         return value
-    union = get_origin(annotation) in (Union, UnionType)
-    # One at a time, because msgspec refuses many unions, such as `str | Path`.
-    kinds = [k for k in (get_args(annotation) if union else [annotation]) if k is not type(None)]
+    kinds = [kind for kind in registry.alternatives(annotation) if kind is not type(None)]
     unjudged = False
     for kind in kinds:
         try:

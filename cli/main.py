@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 import dataloader as dl
-from dataloader.cli import config
+from dataloader.cli import config, listing
 from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
 from dataloader.workers.pool import run_pool
@@ -98,6 +98,13 @@ def _leave(*_: object) -> NoReturn:
 def worker(connect: str | None, workers: int | str, name: str | None) -> None:
     """Add a pool of workers to a service until interrupted."""
     run_pool(connect, workers, name)
+
+
+@main.command("list")
+@click.argument("name", required=False)
+def list_registered(name: str | None) -> None:
+    """Show the datasets, transforms and samplers that configs can name."""
+    click.echo(printable(listing.overview() if name is None else listing.details(name)))
 
 
 if __name__ == "__main__":

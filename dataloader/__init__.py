@@ -1,6 +1,6 @@
 """A fast data loading service that gives the same bytes whatever its workers do."""
 
-from dataloader import datasets, samplers, transforms
+from dataloader import datasets, iterators, samplers, transforms
 from dataloader.client.loader import Loader, connect
 from dataloader.client.service import Service, serve
 from dataloader.errors import ConfigError, DataError, Error, ServiceError
@@ -8,6 +8,7 @@ from dataloader.pipeline.batch import Batch, Example
 from dataloader.pipeline.context import empty, rng
 from dataloader.pipeline.dataset import RandomDataset, StreamDataset
 from dataloader.pipeline.registry import create, register
+from dataloader.pipeline.sources.producers import Producer
 from dataloader.pipeline.stages import TensorTransform, Transform
 from dataloader.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
@@ -19,6 +20,7 @@ __all__ = [
     "Error",
     "Example",
     "Loader",
+    "Producer",
     "RandomDataset",
     "RandomSampler",
     "Sampler",
@@ -32,6 +34,7 @@ __all__ = [
     "create",
     "datasets",
     "empty",
+    "iterators",
     "register",
     "rng",
     "samplers",

@@ -75,6 +75,12 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
     return allocate(tuple(map(int, sizes)), np.dtype(dtype))
 
 
+def current_epoch() -> int:
+    """The epoch of the batch or read in progress; 0 outside one."""
+    scope = _current.get()
+    return scope.key[2] if scope and len(scope.key) > 2 else 0
+
+
 def is_generator(value: object) -> bool:
     """Whether `value` is a generator that `Scope.seed` can reseed."""
     kinds = (np.random.Generator, np.random.RandomState, random.Random)

@@ -118,7 +118,13 @@ class StreamDataset(Dataset):
         return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})
 
 
-class Indexed(RandomDataset):
+class Adapter:
+    """A dataset that stands for `inner`, whose name messages and checkpoints then use."""
+
+    inner: Any
+
+
+class Indexed(Adapter, RandomDataset):
     """Any object with `__len__` and `__getitem__`."""
 
     def __init__(self, inner: Any) -> None:
@@ -134,7 +140,7 @@ class Indexed(RandomDataset):
         return [self.inner[index] for index in indices.tolist()]
 
 
-class Streamed(StreamDataset):
+class Streamed(Adapter, StreamDataset):
     """A random dataset, read in order."""
 
     def __init__(self, inner: RandomDataset, shards: int) -> None:
@@ -221,4 +227,4 @@ def unwrap(dataset: Any) -> tuple[Any, Recipe]:
 
 def origin(source: Any) -> Any:
     """The object that the user wrote, from under our adapters."""
-    return origin(source.inner) if isinstance(source, Indexed | Streamed) else source
+    return origin(source.inner) if isinstance(source, Adapter) else source

@@ -183,7 +183,7 @@ def take(samples: Samples, rows: Indices) -> Samples:
 
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, list):
-            picked = [_copy(leaf[row]) for row in rows.tolist()]
+            picked = [copied(leaf[row]) for row in rows.tolist()]
             return stack_column(picked) if type(leaf) is Ragged else picked
         return gather(leaf, rows) if _is_column(leaf) else leaf
 
@@ -199,13 +199,13 @@ def view(samples: Samples, start: int, stop: int) -> Samples:
 def detach(samples: Samples) -> Samples:
     """Samples that can be kept while their dataset reuses its buffers, with scalars as columns."""
     if isinstance(samples, list):
-        return [_copy(sample) for sample in samples]
+        return [copied(sample) for sample in samples]
     size = count(samples)
 
     def keep(leaf: Any) -> Any:
         if not _is_column(leaf):
             return stack_column([leaf] * size)
-        return leaf if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else _copy(leaf)
+        return leaf if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else copied(leaf)
 
     return map_leaves(keep, samples)
 
@@ -213,11 +213,11 @@ def detach(samples: Samples) -> Samples:
 def unshare(samples: Samples) -> Samples:
     """Copies of whatever is in a list. Whole columns are new already, from indexing by array."""
     if isinstance(samples, list):
-        return [_copy(sample) for sample in samples]
-    return map_leaves(lambda leaf: _copy(leaf) if isinstance(leaf, list) else leaf, samples)
+        return [copied(sample) for sample in samples]
+    return map_leaves(lambda leaf: copied(leaf) if isinstance(leaf, list) else leaf, samples)
 
 
-def _copy(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """Containers, arrays and tensors are copied. Other objects travel untouched."""
     kind = type(value)
     if kind in _ATOMS:
@@ -227,11 +227,11 @@ def _copy(value: Any) -> Any:
     if kind is bytearray:
         return value.copy()
     if kind is list or kind is tuple or kind is Ragged:
-        return kind(value if _ATOMS.issuperset(map(type, value)) else map(_copy, value))
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(copied, value))
     if isinstance(value, dict):
         clone = {} if kind is dict else copy.copy(value)
         for name, inner in value.items():
-            clone[name] = _copy(inner)
+            clone[name] = copied(inner)
         return clone
     torch = sys.modules.get("torch")
     return value.clone() if torch and isinstance(value, torch.Tensor) else value

@@ -15,7 +15,7 @@ from dataloader.pipeline.failure import Failed, Failure, skippable
 from dataloader.pipeline.fields import Samples
 from dataloader.pipeline.orders import Order
 from dataloader.pipeline.reader import Readers
-from dataloader.pipeline.rows import IndexRows, LaneRows, Rows
+from dataloader.pipeline.rows import IndexRows, LaneRows, Rows, index_reader
 from dataloader.pipeline.shards import Stream
 from dataloader.pipeline.spec import Spec
 from dataloader.pipeline.stages import StageFailure
@@ -35,7 +35,7 @@ class Made(NamedTuple):
 class Maker:
     """A worker's copy of a pipeline."""
 
-    def __init__(self, spec: Spec, load: Load) -> None:
+    def __init__(self, spec: Spec, load: Load, threads: int = 1) -> None:
         self.spec = spec
         # Told what is about to be done and to which sample, in case that kills the process.
         self.note: Callable[[str, int | None], None] = lambda text, index: None
@@ -58,6 +58,7 @@ class Maker:
         else:
             self._dataset, owned = load("source")
             self._owned += owned
+            self._read = index_reader(self._dataset, threads)
             self._random |= not self._dataset.thread_safe
             parts = [self._dataset, *(stage.function for stage in self._stages)]
             self.rowwise = spec.max_skipped is None and all(map(_is_rowwise, parts))
@@ -80,7 +81,7 @@ class Maker:
             self.reading += time.perf_counter() - began
             self.note("", None)
         else:
-            source = IndexRows(self.spec, self._dataset, order)
+            source = IndexRows(self.spec, self._read, order)
         key = (b"batch", self.spec.seed, cut.epoch, cut.start)
         good, size = np.arange(max(cut.count, 1)), cut.count + cut.pad
         if careful:

@@ -1,14 +1,19 @@
 """Names for datasets, transforms and samplers, so that configs can build them."""
 
 import inspect
+import logging
 import pkgutil
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 from dataloader.errors import ConfigError, nearest
 
 Factory = Callable[..., Any]
 F = TypeVar("F", bound=Factory)
+ENTRY_POINTS = "dataloader.registry"
 _factories: dict[str, Factory] = {}
 
 
@@ -39,22 +44,54 @@ def find(name: str) -> Factory:
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"cannot load {name!r}: {error}") from error
         return factory
-    if name not in _factories:
+    if name not in _factories and name not in everything():
         raise ConfigError(f"nothing is registered as {name!r}; {nearest(name, _factories)}")
     return _factories[name]
+
+
+def everything() -> Mapping[str, Factory]:
+    """All that is registered, including by other packages."""
+    _load_plugins()
+    return _factories
+
+
+@cache
+def _load_plugins() -> None:
+    from importlib.metadata import entry_points  # slow to import
+
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            if callable(loaded := entry.load()):  # else a module, which has used `register`
+                register(entry.name)(loaded)
+        except Exception as error:
+            logging.getLogger("dataloader").warning("cannot load %s: %r", entry.value, error)
+
+
+def signature(factory: Factory) -> inspect.Signature:
+    with suppress(NameError, AttributeError, TypeError):  # annotations meant for checkers only
+        return inspect.signature(factory, eval_str=True)
+    return inspect.signature(factory)
+
+
+def parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
+    return signature(factory).parameters
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union. msgspec refuses many unions, so they are tried one at a time."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
 def create(name: str, /, **params: Any) -> Any:
     """Build what is registered as `name`."""
     factory = find(name)
-    signature = inspect.signature(factory)
-    known = signature.parameters
+    known = parameters(factory)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         for key in params:
             if key not in known:
                 raise ConfigError(f"{name} has no parameter {key!r}; {nearest(key, known)}")
     try:
-        signature.bind(**params)
+        signature(factory).bind(**params)
     except TypeError as error:
         raise ConfigError(f"{name}: {error}") from None
     return factory(**params)

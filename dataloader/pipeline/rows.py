@@ -1,6 +1,7 @@
 """The samples of one order, by their row in it, for both access policies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,9 +25,29 @@ class Rows(Protocol):
     def name(self, rows: Indices) -> str: ...
 
 
+def index_reader(dataset: Any, threads: int) -> Callable[[Indices], Samples]:
+    """`dataset.next`, checked, and shared among threads if the dataset allows it."""
+
+    def read(indices: Indices) -> Samples:
+        samples = fields.as_samples(dataset.next(indices))
+        if (count := fields.count(samples)) != len(indices):
+            raise ConfigError(f"next() returned {count} samples for {len(indices)} indices")
+        return samples
+
+    if threads == 1 or not dataset.thread_safe:
+        return read
+    executor = ThreadPoolExecutor(threads)  # it starts none before its first use, in a worker
+
+    def read_in_parts(indices: Indices) -> Samples:
+        parts = np.array_split(indices, min(threads, len(indices)))
+        return fields.join(list(executor.map(read, parts)))
+
+    return read_in_parts
+
+
 class IndexRows:
-    def __init__(self, spec: Spec, dataset: Any, order: Order) -> None:
-        self._spec, self._dataset = spec, dataset
+    def __init__(self, spec: Spec, read: Callable[[Indices], Samples], order: Order) -> None:
+        self._spec, self._read = spec, read
         self._indices = np.frombuffer(order.indices, np.int64)
 
     def indices(self, rows: Indices) -> Indices:
@@ -37,12 +58,9 @@ class IndexRows:
 
     def read(self, rows: Indices) -> Samples:
         try:
-            samples = fields.as_samples(self._dataset.next(self.indices(rows)))
-            if (count := fields.count(samples)) != len(rows):
-                raise ConfigError(f"next() returned {count} samples for {len(rows)} indices")
+            return self._read(self.indices(rows))
         except Exception as error:
             raise StageFailure(f"{self._spec.name}.next", separable=True) from error
-        return samples
 
     def name(self, rows: Indices) -> str:
         indices = self.indices(rows).tolist()

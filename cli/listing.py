@@ -1,0 +1,55 @@
+"""What `dataloader list` shows."""
+
+import inspect
+import re
+import shutil
+import textwrap
+
+from dataloader.pipeline import registry
+from dataloader.pipeline.dataset import Dataset
+from dataloader.pipeline.sampler import BatchSampler, Sampler
+from dataloader.pipeline.stages import Transform
+
+KINDS: dict[str, type | tuple[type, ...]] = {
+    "Datasets": Dataset,
+    "Transforms": Transform,
+    "Samplers": (Sampler, BatchSampler),
+}
+
+
+def overview() -> str:
+    """Every name with the first line of its description, by kind."""
+    factories = registry.everything()
+    indent = max(map(len, factories)) + 4
+    groups: dict[str, list[str]] = {kind: [] for kind in [*KINDS, "Others"]}
+    for name, factory in sorted(factories.items()):
+        summary = " ".join(_description(factory).partition("\n\n")[0].split())
+        start = f"  {name}".ljust(indent)
+        groups[_kind(factory)].append(_wrapped(summary, start, indent) or start.rstrip())
+    listing = ["\n".join([f"{kind}:", *lines]) for kind, lines in groups.items() if lines]
+    return "\n\n".join([*listing, "`dataloader list NAME` shows the parameters."])
+
+
+def details(name: str) -> str:
+    factory = registry.find(name)
+    lines = [name, "", _description(factory) or "It has no description.", "", "Parameters:"]
+    for parameter in registry.parameters(factory).values():
+        text = re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Z])", "", str(parameter))  # module names are noise
+        lines.append(_wrapped(text, "  ", 6))
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, start: str, indent: int) -> str:
+    width = max(shutil.get_terminal_size().columns, indent + 20)
+    return textwrap.fill(text, width, initial_indent=start, subsequent_indent=" " * indent)
+
+
+def _description(factory: registry.Factory) -> str:
+    return inspect.cleandoc(factory.__doc__ or "")
+
+
+def _kind(factory: registry.Factory) -> str:
+    made = factory if inspect.isclass(factory) else registry.signature(factory).return_annotation
+    made = registry.alternatives(made)[0]
+    fitting = (k for k, base in KINDS.items() if inspect.isclass(made) and issubclass(made, base))
+    return next(fitting, "Others")
