@@ -34,6 +34,28 @@ def share_of_linear(workers: int, delay: float, seconds: float) -> float:
     return rate / (64 * workers / delay)
 
 
+class Remote:
+    """Each sample takes `delay` seconds of waiting."""
+
+    thread_safe = True
+
+    def __init__(self, delay: float) -> None:
+        self.delay = delay
+
+    def __len__(self) -> int:
+        return 10**7
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        time.sleep(self.delay)
+        return np.full(100, index)
+
+
+def share_of_ideal(workers: int, threads: int, delay: float, seconds: float) -> float:
+    with dl.Loader(Remote(delay), batch_size=64, workers=workers, threads=threads) as loader:
+        rate = throughput(((batch["data"],) for batch in epochs(loader)), seconds)
+    return rate / (workers * threads / delay)
+
+
 def first_batch(count: int) -> tuple[float, float]:
     """The wall-clock time at which it came, and the memory in use then."""
     with dl.Loader(Indices(count), batch_size=64, shuffle=True, workers=2) as loader:

@@ -19,6 +19,11 @@ def sleepers() -> Iterator[str]:
     yield f"32 workers whose next sleeps 50 ms: {share:.1%} of linear"
 
 
+def threads() -> Iterator[str]:
+    share = isolated(probes.share_of_ideal, 2, 32, 0.02, 5)
+    yield f"2 workers of 32 threads, 20 ms a sample: {share:.1%} of ideal"
+
+
 def startup() -> Iterator[str]:
     # The small size is the control: with no cost per sample, the two lines agree.
     for power in (3, 9):
@@ -58,7 +63,7 @@ def _time_to_first_batch(count: int) -> tuple[float, float]:
 
 
 CHECKS: dict[str, Callable[[], Iterator[str]]] = {
-    check.__name__: check for check in (sleepers, startup, sharing, growth, idle, workers)
+    check.__name__: check for check in (sleepers, threads, startup, sharing, growth, idle, workers)
 }
 
 

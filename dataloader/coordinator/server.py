@@ -1,5 +1,6 @@
 """The coordinator's process: it moves messages between the sockets and the state machine."""
 
+import gc
 import os
 import queue
 import secrets
@@ -51,6 +52,8 @@ class Server:
             self._woken: self._take_sampled,
         }
         watched = [(source, POLLIN) for source in sources]
+        gc.freeze()
+        gc.set_threshold(50_000)  # credits come and go by the thousand, and leave no cycles
         ticked = time.monotonic()
         while True:
             interval = BUSY_TICK if self._state.crew.busy else IDLE_TICK
