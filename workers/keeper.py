@@ -8,6 +8,7 @@ On the lifeline, it writes a line when the service is listening, and the reason 
 """
 
 import logging
+import mmap
 import os
 import select
 import signal
@@ -35,7 +36,7 @@ class Keeper:
         self._address, self._bundle, self._lifeline = address, bundle, lifeline
         self._children: dict[int, tuple[str, Callable[[], None]]] = {}
         self._crashes: deque[float] = deque(maxlen=MAX_CRASHES)
-        self._announced = False
+        self._announced = mmap.mmap(-1, 1)  # shared: a coordinator may die before it says so
 
     def run(self, owner: int) -> None:
         woken = system.signal_pipe()
@@ -44,7 +45,6 @@ class Keeper:
             poller.register(fd, select.POLLIN)
         try:
             self._start("coordinator", self._coordinate)
-            self._announced = True
             if self._bundle.settings.workers:
                 self._start("pool", self._pool)
             while os.getppid() == owner and self._replace_dead():
@@ -60,8 +60,9 @@ class Keeper:
 
     def _coordinate(self) -> None:
         server = Server(self._address, self._bundle)
-        if not self._announced:
+        if not self._announced[0]:
             self._tell("\n")
+            self._announced[0] = 1
         server.run()
 
     def _pool(self) -> None:

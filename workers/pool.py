@@ -69,7 +69,7 @@ class Pool:
                     seen = time.monotonic()
                 elif time.monotonic() - seen > ABSENCE:
                     text = self._address.text
-                    raise ServiceError(f"the service at {text} has been away for {ABSENCE:.0f} s")
+                    raise ServiceError(f"the service at {text} has been away for {ABSENCE:g} s")
         finally:
             for pid in self._children:
                 os.kill(pid, signal.SIGKILL)
@@ -101,6 +101,9 @@ class Pool:
         try:
             with dial(self._address.door) as door:
                 _, fds, _, _ = socket.recv_fds(door, 1, 1)
+        except TimeoutError:
+            self._link.send(m.Busy())  # so that a frozen coordinator greets us again when it thaws
+            return None
         except (ConnectionError, FileNotFoundError):
             fds = []
         except OSError as error:
@@ -112,7 +115,7 @@ class Pool:
         bundle.adopt_paths()
         os.environ.update(ONE_THREAD)
         try:
-            maker = Maker(bundle.spec, bundle.load)
+            maker = Maker(bundle.spec, bundle.load, bundle.settings.threads)
         except Exception as error:
             raise ServiceError(
                 printable(
@@ -156,10 +159,11 @@ class Pool:
         staying = [pid for pid, child in self._children.items() if child.dismissed is None]
         for pid in staying[size:]:
             self._children[pid].dismissed = time.monotonic()
+            self._children[pid].trail.dismiss()
+            os.kill(pid, signal.SIGTERM)  # to wake it
         for pid, child in self._children.items():
-            if child.dismissed is not None:  # again each time: a new worker can miss the first
-                late = time.monotonic() - child.dismissed > self._settings.task_timeout
-                os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
+            if child.dismissed and time.monotonic() - child.dismissed > self._settings.task_timeout:
+                os.kill(pid, signal.SIGKILL)
         for _ in range(size - len(staying)):
             self._fork()
 

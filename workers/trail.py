@@ -1,4 +1,7 @@
-"""What a worker is doing, written where its pool can still read it after a crash."""
+"""What a worker is doing, written where its pool can still read it after a crash.
+
+The last byte goes the other way: the pool sets it to dismiss the worker.
+"""
 
 import faulthandler
 import mmap
@@ -15,7 +18,7 @@ from dataloader.transport.memory import anonymous_file
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
 _CUT = struct.Struct("<?5Q")
 _NOTE = struct.Struct("<q256p")
-_SIZE = _CUT.size + _NOTE.size  # a stack follows, if one is dumped
+_SIZE = _CUT.size + _NOTE.size + 1  # a stack follows, if one is dumped
 
 
 class Trail:
@@ -36,7 +39,14 @@ class Trail:
         _NOTE.pack_into(self._page, _CUT.size, index, text.encode(errors="replace"))
 
     def end(self) -> None:
-        self._page[:] = bytes(_SIZE)
+        self._page[:-1] = bytes(_SIZE - 1)
+
+    def dismiss(self) -> None:
+        self._page[-1] = 1
+
+    @property
+    def dismissed(self) -> bool:
+        return bool(self._page[-1])
 
     def read(self) -> tuple[Cut | None, str, int | None]:
         working, *numbers = _CUT.unpack_from(self._page)

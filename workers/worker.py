@@ -1,7 +1,6 @@
 """The worker: it takes tasks from the coordinator, and delivers batches straight to clients."""
 
 import os
-import signal
 import time
 from collections import deque
 
@@ -32,25 +31,27 @@ class Worker:
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
         self._spoke = 0.0
         self._memory_limit: int | None = None
-        self.leaving = False
         maker.note = self._note
 
     def run(self) -> None:
         woken, parent, baseline = system.signal_pipe(), os.getppid(), _private_memory()
-        while not self.leaving and os.getppid() == parent:
+        while not self._trail.dismissed and os.getppid() == parent:
             self._wait(woken)
             for message in self._link.receive():
                 if isinstance(message, m.Make | m.Read):
                     self._do(message)
-                    if self._memory_limit and _private_memory() - baseline > self._memory_limit:
+                    # Not after a scan: its successor would start the same scan, and leak as much.
+                    limit = self._memory_limit if isinstance(message, m.Make) else None
+                    if limit and _private_memory() - baseline > limit:
                         m.log.warning("a worker is over worker_memory, and will be replaced")
-                        self.leaving = True
+                        self._trail.dismiss()
                 elif isinstance(message, m.Greet):
                     if message.spec.signature != self._maker.spec.signature:
-                        break  # our pool is about to say so
+                        self._trail.dismiss()  # our pool is about to say why
+                        break
                     self._memory_limit = message.settings.worker_memory
                     self._link.send(m.WorkerHello(self._pool))
-                if self.leaving:
+                if self._trail.dismissed:
                     break
         self._link.close(linger=1)
 
@@ -137,12 +138,11 @@ class Worker:
 
 
 def run_worker(address: Address, identity: bytes, pool: bytes, maker: Maker, trail: Trail) -> None:
-    """The life of a forked worker. SIGTERM makes it finish its task and leave."""
+    """The life of a forked worker. Once dismissed, it finishes its task and leaves."""
+    # A signal to the whole job only wakes it: a live source would be lost if it left.
     system.handle(system.JOB_SIGNALS)
     trail.record_stacks()
-    worker = Worker(maker, trail, Link(address, identity), pool)
-    system.handle((signal.SIGTERM,), lambda: setattr(worker, "leaving", True))
-    worker.run()
+    Worker(maker, trail, Link(address, identity), pool).run()
 
 
 def _private_memory() -> int:

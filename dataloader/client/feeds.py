@@ -83,7 +83,7 @@ class ServiceFeed:
 
     def refill(self, queue: Queue) -> None:
         self._inbox.release()
-        if ask := queue.ask():
+        if not self._broken and (ask := queue.ask()):
             self._link.send(ask)
             self._receive(queue, 0)
 
@@ -131,15 +131,18 @@ class ServiceFeed:
         # ZeroMQ's descriptor signals only changes, so the link is drained before each sleep.
         if self._read_link(queue):
             wait = 0
-        delivered = False
-        for cut, parcel in self._inbox.receive(wait, self._link.fd):
-            queue.answer(cut, parcel)
-            delivered = True
-        return delivered
+        if parcels := list(self._inbox.receive(wait, self._link.fd)):
+            self._read_link(queue)  # they may be from another pipeline, whose greeting came first
+        if not self._broken:
+            for cut, parcel in parcels:
+                queue.answer(cut, parcel)
+        return bool(parcels)
 
     def _read_link(self, queue: Queue) -> bool:
         messages = list(self._link.receive())
         for message in messages:
+            if self._broken:
+                break
             match message:
                 case m.Pace():
                     queue.pace = message
@@ -152,14 +155,14 @@ class ServiceFeed:
         return bool(messages)
 
     def _greeted(self, greet: m.Greet, queue: Queue) -> None:
+        """Only `wait` raises: an error in `refill` would lose the batch that was just taken."""
         service = f"the service at {self.address.text}"
         if greet.spec.signature != self.spec.signature:
             self._broken = f"{service} came back with another pipeline; connect again to use it"
         elif self.spec.live and greet.coordinator != self._greet.coordinator:
             self._broken = f"{service} was restarted, and a live source cannot be replayed"
-        if self._broken:
-            raise ServiceError(self._broken)
-        self._say_hello(queue)
+        else:
+            self._say_hello(queue)
 
 
 class InlineFeed:
@@ -169,7 +172,7 @@ class InlineFeed:
         self.spec = bundle.spec
         self._order = bundle.load("order")
         self._planner = planner_for(self.spec, lambda: self._order[0])
-        self._maker = Maker(self.spec, bundle.load)
+        self._maker = Maker(self.spec, bundle.load, bundle.settings.threads)
         self._epoch = 0
 
     def refill(self, queue: Queue) -> None:

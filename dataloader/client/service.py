@@ -74,6 +74,7 @@ class Service:
         if self._stop.alive and self._keeper.poll() is not None:
             if select.select([self._lifeline], [], [], 0)[0]:
                 self._reason += self._lifeline.recv(1 << 16).decode(errors="replace")
+                self._reason = self._reason.strip()
             self._reason = self._reason or f"its keeper ended with status {self._keeper.returncode}"
             self.close()
         if not self._stop.alive:

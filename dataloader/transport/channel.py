@@ -2,6 +2,7 @@
 
 import os
 import socket
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dataloader.transport import messages
+
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a trainer may have made that signal fatal
 
 
 def listen(path: str) -> socket.socket:
@@ -64,7 +67,8 @@ class Channel:
         try:
             while self.unsent:
                 data, fds = self.unsent[0]
-                sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data)
+                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+                sent = self.socket.sendmsg([data], rights, _NO_SIGPIPE)
                 self.unsent.popleft()
                 if sent < len(data):
                     self.unsent.appendleft((data[sent:], []))
