@@ -108,9 +108,12 @@ class Loader:
     def _queue(self) -> Queue:
         return Queue(self._reading.cutter(self._spec), self._reading.ordered, self._spec.live)
 
-    def _start(self) -> Feed:
+    def _check_open(self) -> None:
         if not self._close.alive:
             raise ServiceError("this loader is closed")
+
+    def _start(self) -> Feed:
+        self._check_open()
         if self._feed is None:
             self._check_ranks()
             with ExitStack() as resources:
@@ -151,7 +154,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         if self._taken and not self._spec.repeat:
-            if self._taken == 1 and self._reading.world_size > 1 and not self._at_end():
+            left = self._queue.cutter.step(self._queue.position).cut
+            if self._taken == 1 and self._reading.world_size > 1 and left:
                 warnings.warn(
                     "an epoch was left after one batch, so this rank is now an epoch ahead of any "
                     "that did not do the same. To look at a batch, use loader.peek()",
@@ -165,7 +169,11 @@ class Loader:
         if self._taken:
             self._turn += 1
         self._queue.seek(position)
-        self._taken, self._skipped = 0, skipped
+        self._taken = 0
+        self._restart_count(skipped)
+
+    def _restart_count(self, skipped: int = 0) -> None:
+        self._skipped = skipped
         if self._spec.lanes:
             self._logged.clear()  # a stream's samples are named by their place in an epoch
 
@@ -190,8 +198,7 @@ class Loader:
         self._close = weakref.finalize(self, _close, self._resources, self._pid)
 
     def _open(self, step: Step, written: Any) -> tuple[Batch, list[str]]:
-        assert step.cut
-        return read_batch(written, step.cut.epoch, step.cut.start // self._queue.cutter.stride)
+        return read_batch(written, *self._queue.cutter.label(step))
 
     def _next(self) -> Batch | None:
         step, parcel = self._due()
@@ -204,9 +211,10 @@ class Loader:
         self._queue.take(step)
         self._taken += 1
         if step.after.epoch != step.before.epoch:
-            self._skipped = 0
+            self._restart_count()
         assert self._feed
-        self._feed.refill(self._queue)
+        with suppress(ServiceError):  # this batch is counted, so it must arrive; a wait will raise
+            self._feed.refill(self._queue)
         return batch
 
     def _count_skipped(self, lines: list[str], step: Step) -> None:
@@ -268,6 +276,7 @@ class Loader:
 
     def scale(self, workers: int) -> None:
         """Set the number of workers in each pool. The batches stay the same."""
+        self._check_open()
         if isinstance(self._feed, ServiceFeed):
             scale(self._feed.address, workers)
         elif self._feed is None:

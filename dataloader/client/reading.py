@@ -46,6 +46,8 @@ class Reading:
             raise ConfigError(f"rank counts from 0 and must be below {world_size=}; got {rank=}")
         if prefetch is not None and whole("prefetch", prefetch, 1) > MAX_CREDITS:
             raise ConfigError(f"prefetch must be at most {MAX_CREDITS}, got {prefetch}")
+        if ordered not in (True, False):
+            raise ConfigError(f"ordered must be True or False, got {ordered!r}")
         check_last_batch(last_batch)
         return cls(
             int(rank),

@@ -86,7 +86,14 @@ class Cutter:
         reach = after.samples if self.last_batch == "drop" and self.size is None else 0
         return Step(position, Cut(epoch, start, count, pad, reach), after)
 
+    def label(self, step: Step) -> tuple[int, int]:
+        """The epoch and number of a step. All ranks agree on them, so they can steer a job."""
+        epoch, samples = self._wrap(*step.before) if self.repeat else step.before
+        return epoch, samples // self.stride
+
     def _wrap(self, epoch: int, samples: int) -> Position:
+        if self.size:
+            return Position(epoch + samples // self.size, samples % self.size)
         while (length := self.length(epoch)) and samples >= length:
             epoch, samples = epoch + 1, samples - length
         return Position(epoch, samples)
