@@ -123,6 +123,7 @@ def test_serve_is_killed_and_comes_back_the_same_and_then_not(policy, address, c
         service = serve()
         seen += take(batches, 20)
         assert descendants("worker") == workers
+        loader.peek()  # so that the news comes while a batch is being handed over
 
         kill(service)
         serve('type = "normalize"\nmean = 0\nstd = 2')
