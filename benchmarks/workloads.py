@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .table import table
+from .tokens import tokens
+
 MEAN, STD, SCALE = 0.1307, 0.3081, 1 / 255
 # The same normalisation folded into `x * GAIN + BIAS`, which spares the peers two passes.
 GAIN, BIAS = SCALE / STD, -MEAN / STD
@@ -56,4 +59,5 @@ def large() -> InMemory:
 
 
 # A function's docstring is the title of its table.
-WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large}
+WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "table": table}
+WORKLOADS["tokens"] = tokens

@@ -1,6 +1,14 @@
 """Who is measured: one module per library, and one decorated function per way of using it."""
 
-from . import grain, ours, spdl, tensorflow, torch  # noqa: F401  (importing registers them)
+from . import (  # noqa: F401  (importing registers them)
+    grain,
+    ours,
+    spdl,
+    table,
+    tensorflow,
+    tokens,
+    torch,
+)
 from .ours import OURS
 from .registry import CONTENDERS, Contender
 

@@ -154,7 +154,7 @@ class CSV(Text):
         found = reader.read_csv(
             arrow().BufferReader(header + b"\n"),
             reader.ReadOptions(use_threads=False, block_size=len(header) + 2),
-            reader.ParseOptions(self._delimiter, newlines_in_values=True),
+            reader.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
         )
         names = [name.strip() for name in found.schema.names]
         if len(names) == 1 and not self._chosen and (other := self._other_delimiter(header)):
@@ -208,9 +208,11 @@ class CSV(Text):
         try:
             return reader.read_csv(
                 pa.BufferReader(data),
-                reader.ReadOptions(False, len(data) + 1, column_names=numbers),
+                reader.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=numbers
+                ),
                 reader.ParseOptions(
-                    self._delimiter, newlines_in_values=True, invalid_row_handler=refuse
+                    delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=refuse
                 ),
                 reader.ConvertOptions(
                     column_types=dict.fromkeys(numbers, pa.string()),

@@ -64,7 +64,7 @@ class Hive(Table):
         self._settle(self._found, [sizes[n] for n in used], [suspects[n] for n in used])
 
     def _survey(self) -> tuple[list[int], list[set[str]]]:
-        """Read every file's metadata. Returns each group's size, and its columns that may be null."""
+        """From metadata: each group's size, and its columns that may be null."""
         pa, found, groups = arrow(), None, []
         schemas: list[Any] = []
         for file in range(len(self._paths)):
@@ -156,8 +156,8 @@ def _depth(root: Paths) -> int:
     for given in map(os.fspath, listed):
         path = given if is_url(given) else os.path.abspath(os.path.expanduser(given))
         literal = not is_url(path) and os.path.exists(path)
-        fixed.append(_parts(path if literal else re.sub(r"[^/]*[*?\[{].*", "", path)))
-    return len(os.path.commonprefix(fixed))
+        fixed.append("/".join(_parts(path if literal else re.sub(r"[^/]*[*?\[{].*", "", path))))
+    return len(_parts(os.path.commonpath(fixed)))
 
 
 def _partitions(paths: list[str], folders: list[dict[str, str | None]]) -> dict[str, Any]:

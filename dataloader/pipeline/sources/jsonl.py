@@ -82,9 +82,7 @@ class JSONL(Text):
         if not data.strip():
             return schema.empty_table()
         try:
-            if _NOT_AN_OBJECT.search(
-                b"\n" + data
-            ):  # pyarrow reads a bare null as a row, or crashes
+            if _NOT_AN_OBJECT.search(b"\n" + data):  # pyarrow would take null for a row
                 raise pa.ArrowInvalid("a line is not an object")
             block = reader.read_json(
                 pa.BufferReader(data),

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,9 @@ class Text(Table):
             file.seek(start)
             stream: Any = file
             if codec:
-                stream = lzma.LZMAFile(file) if codec == "xz" else pa.input_stream(file, codec)
+                stream = (
+                    lzma.open if codec == "xz" else partial(pa.input_stream, compression=codec)
+                )(file)
             if self._encoding != "utf-8":
                 stream = pa.transcoding_input_stream(
                     pa.input_stream(stream), self._encoding, "utf8"
