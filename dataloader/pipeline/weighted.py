@@ -56,7 +56,7 @@ class WeightedSampler(_Seeded):
             )
 
     def indices(self, epoch: int = 0) -> Indices:
-        possible = np.flatnonzero(self._weights)
+        possible: Indices = np.flatnonzero(self._weights)
         weights = self._weights[possible].astype(np.float64)
         # numpy keeps a bit generator's output the same in every version, but not `choice`'s.
         bits = np.random.PCG64(int.from_bytes(digest(*self._key(b"weighted", epoch))))
@@ -64,7 +64,8 @@ class WeightedSampler(_Seeded):
         uniform = ((bits.random_raw(count) >> np.uint64(12)) + 0.5) / 2.0**52
         if self._replacement:
             edges = np.cumsum(weights / weights.max())
-            return possible[edges[:-1].searchsorted(uniform * edges[-1], "right")]
+            drawn: Indices = edges[:-1].searchsorted(uniform * edges[-1], "right")
+            return possible[drawn]
         # The first to arrive, when each waits an exponential time at the rate of its weight.
         arrivals = np.log(-np.log(uniform)) - np.log(weights)
         return possible[np.argsort(arrivals, kind="stable")[: self._size]]

@@ -150,7 +150,8 @@ class Mix(RandomDataset):
         scope = context._current.get()
         if scope is None:
             return 0, 0
-        purpose, (seed, epoch, start) = scope.key[0], (*scope.key[1:], 0, 0)[:3]
+        key: list[Any] = [*scope.key, 0, 0]
+        purpose, seed, epoch, start = key[:4]
         left = self._size - start
         if purpose != b"batch" or not 0 < left < len(rows):
             return seed, epoch

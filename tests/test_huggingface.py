@@ -1,0 +1,40 @@
+"""Hugging Face `datasets` objects need no adapter."""
+
+import numpy as np
+import pytest
+
+import dataloader as dl
+
+
+@pytest.fixture
+def table(monkeypatch, tmp_path):
+    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    columns = {"text": list("abcdefghij"), "ids": [[n, n] for n in range(10)], "label": range(10)}
+    return pytest.importorskip("datasets").Dataset.from_dict(columns)
+
+
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_each_batch_is_one_read(table, form, monkeypatch):
+    table, asked, read = table.with_format(form), [], type(table).__getitem__
+
+    def counted(self, key):
+        asked.append(key)
+        return read(self, key)
+
+    monkeypatch.setattr(type(table), "__getitem__", counted)
+    with dl.Loader(table, 4, shuffle=True, workers=0) as loader:
+        batches = list(loader)
+    assert asked[:3] == [batch.index.tolist() for batch in batches]
+    for batch in batches:
+        assert list(batch["text"]) == ["abcdefghij"[n] for n in batch.index]
+        assert np.array_equal(batch["ids"], np.column_stack([batch.index, batch["label"]]))
+
+
+def test_workers_read_a_selection(table):
+    with dl.Loader(table.select([9, 3, 5]), 2, workers=1) as loader:
+        assert [(b["text"], b["label"].tolist()) for b in loader] == [
+            (["j", "d"], [9, 3]),
+            (["f"], [5]),
+        ]
