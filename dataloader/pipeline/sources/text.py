@@ -85,7 +85,7 @@ class Text(Table):
         path, data = self._path(file), b""
         with ExitStack() as stack:
             with blame(path):
-                stream = stack.enter_context(self._opened(path, start))
+                stream = stack.enter_context(self._stream(path, start))
             while True:
                 with blame(f"{path}, from line {line}"):
                     wanted = min(max(CHUNK, len(data)), stop - start - len(data))
@@ -101,7 +101,7 @@ class Text(Table):
                     return
 
     @contextmanager
-    def _opened(self, path: str, start: int) -> Iterator[Any]:
+    def _stream(self, path: str, start: int) -> Iterator[Any]:
         pa, codec = arrow(), _codec(path)
         with open_binary(path) as file:
             file.seek(start)
