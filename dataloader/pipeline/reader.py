@@ -23,6 +23,8 @@ MIXED_SHARDS = 4  # read at once by a shuffled lane; part of what a checkpoint m
 # Samples that were read but not yet asked for, kept for ranks that are behind.
 HISTORY_BYTES = 32 << 20
 LIVE_HISTORY_BYTES = 1 << 30
+# Batches kept after use: a job that misses the sharing of one would cause the lane to be reread.
+USED, USED_BYTES = 256, 8 << 20
 SPARE_READERS = 4  # beyond one per lane: for the next epoch, and for jobs at other positions
 
 
@@ -143,11 +145,14 @@ class Reader:
         self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
 
     def _evict(self, start: int) -> None:
-        limit = LIVE_HISTORY_BYTES if self._lanes.live else HISTORY_BYTES
+        size, live = self._stream.spec.batch_size, self._lanes.live
         # One batch stays behind `start`, for a retry or a batch of repeats.
-        while self._windows and self._windows[0].stop + self._stream.spec.batch_size <= start:
+        while self._windows and self._windows[0].stop + size <= start:
             oldest = self._windows[0]
-            if oldest.taken < oldest.stop - oldest.start and self._nbytes <= limit:
+            if oldest.taken < oldest.stop - oldest.start:
+                if self._nbytes <= (LIVE_HISTORY_BYTES if live else HISTORY_BYTES):
+                    return
+            elif not live and self._nbytes <= USED_BYTES and start - oldest.stop < USED * size:
                 return
             self._nbytes -= self._windows.popleft().nbytes
 
