@@ -188,7 +188,7 @@ class Peer:
 class Pool(Peer):
     def __init__(self, world, size):
         super().__init__(world, "pool")
-        self.workers, self._coordinator = {}, None
+        self.workers = {}
         for _ in range(size):
             self.fork()
 
@@ -198,18 +198,9 @@ class Pool(Peer):
 
     def receive(self, message):
         if isinstance(message, m.Greet):
-            self.send(m.PoolHello("pool", len(self.workers)))
-            if self._coordinator != message.coordinator:
-                self._coordinator = message.coordinator
-                self.later(TASK_TIMEOUT, self._kill_stuck, list(self.workers.values()))
+            self.send(m.PoolHello("pool", len(self.workers), list(self.workers)))
         elif isinstance(message, m.Kill) and message.worker in self.workers:
             self.kill(self.workers[message.worker])
-
-    def _kill_stuck(self, workers):
-        """A new coordinator never hears of a worker that hung before it, so that is up to us."""
-        for worker in workers:
-            if worker.alive and worker.id not in self.world.coordinator.crew.workers:
-                self.kill(worker)
 
     def kill(self, worker, replace=True):
         del self.workers[worker.id]

@@ -205,3 +205,12 @@ def test_a_live_source_outlasts_a_signal_to_the_whole_job():
         for process in descendants():
             process.terminate()
         assert [batch["label"][0] for batch in islice(loader, 100)] == list(range(100))
+
+
+def test_a_worker_that_froze_before_the_coordinator_restarted_is_replaced():
+    with dl.Loader(Numbers(40), 2, workers=1, prefetch=1, task_timeout=1) as loader:
+        batches = iter(loader)
+        first = digest(next(batches))
+        descendants("worker")[0].suspend()
+        descendants("coordinator")[0].kill()
+        assert [first, *map(digest, batches)] == digests(dl.Loader(Numbers(40), 2, workers=0))

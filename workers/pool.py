@@ -88,7 +88,8 @@ class Pool:
                         f"the service at {self._address.text} came back with another pipeline; "
                         "start this command again to join it"
                     )
-                self._link.send(m.PoolHello(self._name, self._size))
+                running = [child.id for child in self._children.values()]
+                self._link.send(m.PoolHello(self._name, self._size, running))
                 log.info("%d workers joined %s", self._size, self._address.text)
             case m.Scale():
                 self._size = message.workers

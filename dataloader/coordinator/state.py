@@ -78,7 +78,7 @@ class Coordinator:
                 if not worker:
                     self.crew.add(Worker(peer, event.pool))
             case m.PoolHello():
-                self._pool_hello(peer, event)
+                self._pool_hello(peer, event, now)
             case m.Exited():
                 self.supervisor.exited(event)
             case m.Scale():
@@ -118,7 +118,13 @@ class Coordinator:
         if worker := self.crew.workers.get(peer):
             self.supervisor.disconnected(worker, now)
 
-    def _pool_hello(self, peer: bytes, hello: m.PoolHello) -> None:
+    def _pool_hello(self, peer: bytes, hello: m.PoolHello, now: float) -> None:
+        for running in hello.running:  # one that hung before we started will never say hello
+            if running not in self.crew.workers:
+                self.supervisor.expect(Worker(running, peer), now)
+        if hello.name == OWN_POOL and OWN_POOL in self._sizes:  # the last one's workers died
+            for worker in self.crew.workers:
+                self._send(worker, m.Ping())
         self.pools[peer] = hello.name
         if hello.name == OWN_POOL:
             self._sizes.setdefault(OWN_POOL, hello.workers)  # it may have been scaled before us

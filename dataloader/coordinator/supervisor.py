@@ -129,9 +129,13 @@ class Supervisor:
             self._give_up(running)
 
     def disconnected(self, worker: Worker, now: float) -> None:
-        """A worker that hangs never says hello again, so it is killed unless it comes back."""
         self._lose(worker)
-        worker.heard, self.absent[worker.id] = now, worker
+        self.expect(worker, now)
+
+    def expect(self, worker: Worker, now: float) -> None:
+        """A worker that hangs never says hello, so it is killed unless it does in time."""
+        worker.heard = now
+        self.absent.setdefault(worker.id, worker)
 
     def _lose(self, worker: Worker) -> None:
         self._crew.remove(worker)

@@ -62,6 +62,7 @@ class Ping(Message):
 class PoolHello(Message):
     name: Name
     workers: Workers
+    running: Annotated[list[bytes], msgspec.Meta(max_length=2 * MAX_WORKERS)] = []
 
 
 class Scale(Message):

@@ -64,8 +64,8 @@ class Hub:
         try:
             self.socket.send(peer, _NOBLOCK | _MORE)
             self.socket.send(data, _NOBLOCK)
-        except zmq.ZMQError:
-            return False
+        except zmq.ZMQError as error:
+            return error.errno == zmq.EAGAIN  # its queue is full of pings: it is only stopped
         return True
 
     def receive(self, limit: int = 256) -> Iterator[tuple[bytes, Any]]:
