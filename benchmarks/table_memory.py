@@ -35,4 +35,6 @@ def main(rows: int, workers: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from . import table_memory  # `isolated` needs the module under its real name
+
+    table_memory.main()

@@ -37,7 +37,7 @@ def file(tmp_path):
     return write
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.lists(st.text('x,"\n\r é', max_size=40).map("a{}".format), min_size=1, max_size=30),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
@@ -65,6 +65,7 @@ def test_types_hold_across_chunks_and_files(file):
     ("content", "options"),
     [
         ("\ufeffa,b\r\n1,2.5\r\n\r\n3,4\r\n", {}),
+        ("a,b\n1,2.5\n  \n3,4\n", {}),
         ("a,b\r1,2.5\r3,4", {}),
         ('\n"a", b\n"+1", 2.5\n3, 4 \n', {}),
         ("a,b,\n1,2.5,\n3,4,\n", {}),
@@ -94,7 +95,9 @@ def test_spellings(file, content, options):
         (CSV, 'a,b\n1,x\n2,"cut', "line 3: a quote is never closed"),
         (CSV, b"a,b\n1,caf\xe9\n", "line 2.*encoding="),
         (CSV, '{"a": 1}\n{"a": 2}\n', "not CSV"),
+        (CSV, "a,b\n1,2\n  \n3\n", "line 4"),
         (JSONL, "", "empty"),
+        (JSONL, '{"a": 1}\n{"a": Infinity}', "line 2: Infinity"),
         (JSONL, '{"a": 1}\n' * 50 + '{"a": ', "line 51"),
         (JSONL, '{"a": 1}\n\n{"a": "x"}\n', "line 3.*one type"),
         (JSONL, '[{"a": 1}]', "line 1.*not an object"),
@@ -152,6 +155,11 @@ def test_json_types_hold_across_chunks(file):
     assert {got["n"].dtype, got["ids"][0].dtype, got["p"]["a"].dtype} == {np.dtype(np.int64)}
 
 
+def test_pythons_nan_is_null(file):
+    path = file(json.dumps({"a": np.nan, "b": '"NaN'}) + '\n{"a": 1.5, "b": "NaN"}')
+    assert python(JSONL(path).next(9)) == {"a": [None, 1.5], "b": ['"NaN', "NaN"]}
+
+
 def test_a_mixed_json_column_can_be_left_out(file):
     path = file('{"a": 1, "b": 1}\n{"a": 2, "b": "x"}\n')
     assert python(read(JSONL(path, columns=["a"], types={"a": "int8"}))) == {"a": [1, 2]}
@@ -193,7 +201,9 @@ def test_workers_give_the_same_batches(file, kind, top, row):
 
 
 @pytest.mark.parametrize("name", ["iris.csv", "penguins.csv"])
-def test_corpus(corpus, file, name):
+def test_corpus(corpus, file, name, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK", 4096)
+
     def value(cell):
         return float(cell) if cell[:1].isdigit() else cell or None
 

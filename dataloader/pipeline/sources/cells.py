@@ -98,8 +98,8 @@ class Guess:
 
     @property
     def doubtful(self) -> bool:
-        """It is text, though nearly all of it is numbers."""
-        return not self.kinds and not self.coded and self.numbers >= 0.9 * self.cells
+        """It is text, though most of it is numbers."""
+        return not self.kinds and not self.coded and 2 * self.numbers > self.cells
 
 
 def _whole() -> list[Any]:

@@ -137,7 +137,7 @@ class CSV(Text):
 
     def _check_text(self, chunk: Chunk) -> None:
         try:
-            bad = chunk.data.find(b"\0", 0, 0 if chunk.start else 64)
+            bad = chunk.data.find(b"\0", 0, 0 if chunk.start else 4)  # as UTF-16 has
             chunk.data.decode()
         except UnicodeDecodeError as error:
             bad = error.start
@@ -196,12 +196,15 @@ class CSV(Text):
         pa, reader, header = arrow(), arrow("csv"), self._header(body)
         numbers = [str(number) for number in range(len(header))]
         chosen = [numbers[header.index(name)] for name in wanted or ()]
-        data, refused = body.data + b"\n", []
+        data, refused, blank = body.data + b"\n", [], []
         if wanted is None and b'"' in data and (end := self._end(data)) < len(data):
             place = f"{self._path(body.file)}, line {body.line_at(end)}"
             raise ConfigError(f"{place}: a quote is never closed; the file may be cut off")
 
         def refuse(row: Any) -> str:
+            if not row.text.strip():
+                blank.append(row)
+                return "skip"
             refused.append(row)
             return "error"
 
@@ -224,21 +227,22 @@ class CSV(Text):
             )
         except pa.ArrowInvalid:
             if refused:
-                self._refuse(body, refused[0])
+                self._refuse(body, refused[0], refused[0].number - 1 - len(blank))
             with blame(f"{self._path(body.file)}, from line {body.line}"):
                 raise
 
-    def _refuse(self, body: Chunk, row: Any) -> NoReturn:
+    def _refuse(self, body: Chunk, row: Any, number: int) -> NoReturn:
         advice = "The line may be cut off, or a cell with a delimiter in it may lack quotes"
-        if row.expected_columns == 1 or row.number == 1:
+        if row.expected_columns == 1 or not number:
             advice = ". ".join(filter(None, [self._other_delimiter(row.text.encode()), _TITLE]))
         raise ConfigError(
-            f"{self._row(body, row.number - 1)}: expected {row.expected_columns} columns, got "
+            f"{self._row(body, number)}: expected {row.expected_columns} columns, got "
             f"{row.actual_columns}, in {row.text[:80]!r}. {advice}"
         )
 
     def _row(self, body: Chunk, row: int) -> str:
-        records = (match for match in re.finditer(self._record, body.data) if match[0])
+        padding = b" \t".replace(self._delimiter.encode(), b"") * (len(self._header(body)) > 1)
+        records = (m for m in re.finditer(self._record, body.data) if m[0].strip(padding))
         offset = next((match.start() for match in islice(records, row, None)), 0)
         return f"{self._path(body.file)}, line {body.line_at(offset)}"
 

@@ -20,11 +20,12 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 
 def expand(paths: Paths) -> list[str]:
     """Absolute paths and URLs. Lists and braces keep their order; globs and folders are sorted."""
+    listed: Sequence[Any]
     listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
     if not listed or not all(isinstance(each, str | os.PathLike) and each for each in listed):
         raise ConfigError(f"expected a path, a pattern, a URL or a list of them, got {paths!r}")
     found = []
-    for given in map(os.fspath, listed):
+    for given in (os.fspath(each) for each in listed):
         remote = is_url(given)
         given = given if remote else os.path.expanduser(given)
         for pattern in [given] if not remote and os.path.exists(given) else _unbrace(given):

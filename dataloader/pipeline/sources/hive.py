@@ -34,6 +34,8 @@ class Hive(Table):
         fill: Values for nulls, as in `{"age": -1}`.
     """
 
+    _groups: Any  # each shard's file and group
+
     def __init__(
         self,
         root: Paths,
@@ -153,7 +155,7 @@ def _depth(root: Paths) -> int:
     """How many folders all of `root` spells out. Only those below them are partitions."""
     listed = [root] if isinstance(root, str | os.PathLike) else root
     fixed = []
-    for given in map(os.fspath, listed):
+    for given in (os.fspath(each) for each in listed):
         path = given if is_url(given) else os.path.abspath(os.path.expanduser(given))
         literal = not is_url(path) and os.path.exists(path)
         fixed.append("/".join(_parts(path if literal else re.sub(r"[^/]*[*?\[{].*", "", path))))

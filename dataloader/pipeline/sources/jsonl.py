@@ -17,6 +17,7 @@ from dataloader.pipeline.sources.text import Chunk, Text
 
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,}\]])")
 _NOT_AN_OBJECT = re.compile(rb"\n[ \t\r]*+[^{\n]")
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")|NaN')
 _FORM = "Each line must be one whole JSON object, in UTF-8"
 _MIXED = (
     "A column needs one type. To leave it out, list the others in columns= and give their types="
@@ -81,6 +82,8 @@ class JSONL(Text):
         data = chunk.data.removeprefix(b"\xef\xbb\xbf")
         if not data.strip():
             return schema.empty_table()
+        if b"NaN" in data:  # no JSON, but Python writes it for a missing number
+            data = _STRING_OR_NAN.sub(lambda match: match[1] or b"null", data)
         try:
             if _NOT_AN_OBJECT.search(b"\n" + data):  # pyarrow would take null for a row
                 raise pa.ArrowInvalid("a line is not an object")
@@ -102,16 +105,16 @@ class JSONL(Text):
                 rows.append(line)
                 with blame(f"{path}, line {line}", _FORM):
                     try:
-                        value = json.loads(text.decode("utf-8-sig"))
+                        value = json.loads(text.decode("utf-8-sig"), parse_constant=_constant)
                     except json.JSONDecodeError as bad:
                         raise ValueError(f"{bad.msg} (column {bad.colno})") from None
                     if not isinstance(value, dict):
                         raise ValueError(f"{text[:40]!r} is not an object")
-        text, _, row = str(error).partition(" in row ")
+        reason, _, row = str(error).partition(" in row ")
         known = row.isdigit() and int(row) < len(rows)
         place = f"line {rows[int(row)]}" if known else f"from line {chunk.line}"
         with blame(f"{path}, {place}", _MIXED):
-            raise ValueError(text) from error
+            raise ValueError(reason) from error
 
     def _check_digits(self, chunk: Chunk, array: Any, name: str) -> None:
         """pyarrow rounds an integer that is beyond int64, or that shares a column with floats."""
@@ -127,6 +130,11 @@ class JSONL(Text):
                         f"would lose digits, since column {leaf!r} is float64. Choose its type, "
                         f"as in types={{{name!r}: 'uint64'}}, or 'float64' to accept that"
                     )
+
+
+def _constant(word: str) -> None:
+    if word != "NaN":
+        raise ValueError(f"{word} is not JSON; write null or a number")
 
 
 def _untimed(kind: Any) -> Any:

@@ -82,15 +82,14 @@ class Text(Table):
             yield self._parse(chunk, names)
 
     def _chunks(self, file: int, start: int, stop: int, line: int) -> Iterator[Chunk]:
-        path, data = self._path(file), b""
+        path, data, end = self._path(file), b"", 0
         with ExitStack() as stack:
             with blame(path):
                 stream = stack.enter_context(self._stream(path, start))
             while True:
                 with blame(f"{path}, from line {line}"):
-                    wanted = min(max(CHUNK, len(data)), stop - start - len(data))
+                    wanted = min(CHUNK if end else max(CHUNK, len(data)), stop - start - len(data))
                     more = stream.read(wanted) if wanted else b""
-                    data += more
                     end = self._end(data) if more else len(data)
                     if not end and len(data) > LONGEST:
                         raise ValueError(f"no record ends within {LONGEST >> 20} MB")
@@ -99,6 +98,7 @@ class Text(Table):
                     data, start, line = data[end:], start + end, chunk.line_at(end)
                 if not more:
                     return
+                data += more
 
     @contextmanager
     def _stream(self, path: str, start: int) -> Iterator[Any]:
