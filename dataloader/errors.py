@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,6 +48,16 @@ def seconds(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
         return float(value)
     raise ConfigError(f"{name} must be a number of seconds above 0, got {value!r}")
+
+
+def byte_count(name: str, value: int | str) -> int:
+    """A number of bytes, or text such as "500MB" or "2 GiB"."""
+    if not isinstance(value, str):
+        return whole(name, value, 1)
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", value.strip().lower())):
+        raise ConfigError(f'{name} must be a number of bytes or text such as "2GB", got {value!r}')
+    unit = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))
+    return whole(name, int(float(match[1]) * unit), 1)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import msgspec
 
 from dataloader.client import checkpoint
+from dataloader.client.devices import Device
 from dataloader.client.feeds import Feed, InlineFeed, ServiceFeed
 from dataloader.client.queue import Queue
 from dataloader.client.reading import Reading, from_environment
@@ -56,6 +57,7 @@ class Loader:
         prefetch_bytes: The most memory that those may take. 1 GiB by default.
         ordered: If False, an epoch's batches come as soon as they are ready.
         timeout: Seconds to wait for a batch before a `ServiceError`, after which you may retry.
+        device: "cpu" or "cuda" for torch tensors there, in place of numpy arrays.
     """
 
     def __init__(
@@ -78,12 +80,15 @@ class Loader:
         prefetch_bytes: int | str | None = None,
         ordered: bool = True,
         timeout: float | None = None,
+        device: Any = None,
     ) -> None:
         self._batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
         count = worker_count(workers, from_environment("LOCAL_WORLD_SIZE"))
         self._settings = settings_from(count, threads, task_timeout, worker_memory)
         self._prepare(
-            Reading.check(rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout)
+            Reading.check(
+                rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
+            )
         )
 
     def _prepare(self, reading: Reading) -> None:
@@ -107,6 +112,14 @@ class Loader:
     @cached_property
     def _queue(self) -> Queue:
         return Queue(self._reading.cutter(self._spec), self._reading.ordered, self._spec.live)
+
+    @cached_property
+    def _device(self) -> Device:
+        device = self._reading.device()
+        self._resources.callback(
+            device.prepare, []
+        )  # its copies must end before slabs are unmapped
+        return device
 
     def _check_open(self) -> None:
         if not self._close.alive:
@@ -205,7 +218,7 @@ class Loader:
         if step.cut is None:
             self._seek(step.after)
             return None
-        batch, skipped = self._open(step, parcel.open())
+        batch, skipped = self._open(step, self._device.take(parcel))
         if skipped:
             self._count_skipped(skipped, step)
         self._queue.take(step)
@@ -215,6 +228,9 @@ class Loader:
         assert self._feed
         with suppress(ServiceError):  # this batch is counted, so it must arrive; a wait will raise
             self._feed.refill(self._queue)
+        if ahead := self._device.ahead:
+            answers = self._queue.next_answers(ahead)
+            self._device.prepare([each for each in answers if not isinstance(each, Failure)])
         return batch
 
     def _count_skipped(self, lines: list[str], step: Step) -> None:
@@ -235,7 +251,7 @@ class Loader:
         """A copy of the next batch. Nothing moves."""
         step, parcel = self._due()
         if step.cut is not None:
-            return self._open(step, parcel.open(copy=True))[0]
+            return self._open(step, self._device.take(parcel, copy=True))[0]
         if step.before.samples == 0 or self._spec.live:
             raise ConfigError("there is no batch to peek at: this rank's epoch has none left")
         self._queue.seek(step.after)
@@ -333,13 +349,14 @@ def connect(
     prefetch_bytes: int | str | None = None,
     ordered: bool = True,
     timeout: float | None = None,
+    device: Any = None,
 ) -> Loader:
     """A loader that reads from a running service. See `Loader` for the arguments.
 
     It waits 60 seconds for the service to appear, or `timeout` if that is less.
     """
     reading = Reading.check(
-        rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout
+        rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
     )
     loader = Loader.__new__(Loader)
     loader._prepare(reading)

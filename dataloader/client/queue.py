@@ -5,6 +5,7 @@ matter who sends them, in what order, or how often.
 """
 
 from collections import deque
+from itertools import islice
 from typing import Any
 
 from dataloader.pipeline.cuts import Cut, Cutter, Position, Step
@@ -87,11 +88,17 @@ class Queue:
         for step in self._steps:
             if step.cut is None:
                 return (step, None) if step is self._steps[0] else None
+            if step.before.epoch != self.position.epoch:  # with `repeat`, no step marks the end
+                break
             if (answer := self._credits[step.cut]) is not None:
                 return step, answer
             if self._ordered:
                 break
         return None
+
+    def next_answers(self, count: int) -> list[Any]:
+        """Those that have come for the first `count` credits."""
+        return [answer for answer in islice(self._credits.values(), count) if answer is not None]
 
     def take(self, step: Step) -> None:
         self._steps.remove(step)

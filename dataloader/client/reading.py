@@ -1,10 +1,13 @@
 """The arguments that say how a client reads."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from dataloader.client.service import byte_count, check_last_batch
-from dataloader.errors import ConfigError, seconds, whole
+from dataloader.client.devices import Device, device_for
+from dataloader.client.service import check_last_batch
+from dataloader.errors import ConfigError, byte_count, seconds, whole
 from dataloader.pipeline.cuts import Cutter, LastBatch
 from dataloader.pipeline.spec import Spec
 from dataloader.transport.messages import MAX_CREDITS, ClientHello
@@ -21,6 +24,7 @@ class Reading:
     prefetch_bytes: int
     ordered: bool
     timeout: float | None
+    device: Callable[[], Device]
 
     @classmethod
     def check(
@@ -32,6 +36,7 @@ class Reading:
         prefetch_bytes: int | str | None,
         ordered: bool,
         timeout: float | None,
+        device: Any,
     ) -> "Reading":
         if rank is None and world_size in (None, 1):
             if world_size is None and (found := from_environment("WORLD_SIZE")) > 1:
@@ -59,6 +64,7 @@ class Reading:
             ),
             bool(ordered),
             None if timeout is None else seconds("timeout", timeout),
+            device_for(device),
         )
 
     def cutter(self, spec: Spec) -> Cutter:

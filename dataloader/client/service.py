@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import select
 import socket
 import subprocess
@@ -10,9 +9,10 @@ import sys
 import time
 import weakref
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, Self, get_args
 
-from dataloader.errors import ConfigError, ServiceError, seconds, whole
+from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
 from dataloader.pipeline.cuts import LastBatch
 from dataloader.pipeline.sampler import BatchSampler, Sampler
 from dataloader.pipeline.spec import Batching, Pipeline
@@ -23,6 +23,7 @@ from dataloader.transport.host import ONE_THREAD, worker_count
 from dataloader.transport.sockets import ABSENCE, Link
 
 CLOSE_WAIT = 10
+_INSTALLED_IN = Path(__file__).absolute().parents[2]  # sys.path may name it only as ""
 
 
 class Service:
@@ -39,7 +40,7 @@ class Service:
             fds = bundle.fd, passed.enter_context(theirs).fileno(), lock
             level = logging.getLogger("dataloader").getEffectiveLevel()
             arguments = map(str, (address.text, os.getpid(), level, *fds))
-            path = os.pathsep.join(map(os.path.abspath, sys.path))
+            path = os.pathsep.join([*map(os.path.abspath, sys.path), str(_INSTALLED_IN)])
             self._keeper = subprocess.Popen(
                 [sys.executable, "-uPm", "dataloader.workers.keeper", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -137,16 +138,6 @@ def settings_from(
     memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
     threads = whole("threads", threads, 1)
     return m.Settings(workers, threads, seconds("task_timeout", task_timeout), memory)
-
-
-def byte_count(name: str, value: int | str) -> int:
-    """A number of bytes, or text such as "500MB" or "2 GiB"."""
-    if not isinstance(value, str):
-        return whole(name, value, 1)
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", value.strip().lower())):
-        raise ConfigError(f'{name} must be a number of bytes or text such as "2GB", got {value!r}')
-    unit = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))
-    return whole(name, int(float(match[1]) * unit), 1)
 
 
 def check_last_batch(last_batch: LastBatch | None) -> None:

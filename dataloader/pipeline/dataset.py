@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from dataloader.errors import ConfigError, DataError, whole
+from dataloader.errors import ConfigError, DataError, byte_count, whole
 from dataloader.pipeline import fields, stages
 from dataloader.pipeline.batch import Fields, Indices
 from dataloader.pipeline.stages import Stage, StageFailure
@@ -21,6 +21,8 @@ class Recipe:
     max_skipped: float | None = None
     lanes: int | None = None
     window: int | None = None
+    cached: int | None = None  # how many stages come before the cache
+    cache_limit: int | None = None
 
 
 class Dataset(ABC):
@@ -75,9 +77,31 @@ class RandomDataset(Dataset):
     def open(self) -> None:
         """Called once in each worker, for handles that cannot be copied."""
 
+    def cache(self, limit: int | str | None = None) -> Self:
+        """Keep the samples as they are at this point, in memory that a host's workers share.
+
+        Past `limit` (bytes, or as in "8GB"; by default half the memory), the rest are recomputed.
+        """
+        before = unwrap(self)[1].stages
+        for stage in before:
+            if stage.declares("_draws"):
+                raise ConfigError(
+                    f"{stage.name} is random, and every epoch would repeat its draws. "
+                    "Put .cache() before it"
+                )
+            if stage.verb != "map" or stage.declares("_mixes_rows"):
+                raise ConfigError(
+                    f"after {stage.name}, a sample depends on the rest of its batch. "
+                    "Put .cache() before it"
+                )
+        nbytes = None if limit is None else byte_count("limit", limit)
+        return self._with(cached=len(before), cache_limit=nbytes)
+
     def stream(self, shards: int = 1) -> "StreamDataset":
         """Read this dataset as a stream of `shards` consecutive ranges."""
         source, recipe = unwrap(self)
+        if recipe.cached is not None:
+            raise ConfigError("a stream has no cache; leave out .cache() or .stream()")
         return cast(StreamDataset, wrap(Streamed(source, whole("shards", shards, 1)), recipe))
 
 

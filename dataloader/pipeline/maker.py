@@ -9,6 +9,7 @@ import numpy as np
 
 from dataloader.pipeline import fields, stages
 from dataloader.pipeline.batch import Fields, Indices
+from dataloader.pipeline.caching import Cache
 from dataloader.pipeline.context import Allocate, Key, Scope, is_generator
 from dataloader.pipeline.dataset import Recipe, origin
 from dataloader.pipeline.failure import Failed, Failure, skippable
@@ -44,6 +45,10 @@ class Maker:
         recipe, owned = load("recipe")
         self._stages, self._owned = recipe.stages, list(owned)
         self._random = any(stage.random for stage in self._stages)
+        self._cache = None
+        if recipe.cached is not None:
+            before, self._stages = self._stages[: recipe.cached], self._stages[recipe.cached :]
+            self._cache = Cache(load("store")[0], before, self._stages, self._owned)
         self._opened = spec.lanes is not None
         # Whether each row of a batch depends on its own sample alone, and on nothing random.
         self.rowwise = False
@@ -60,7 +65,7 @@ class Maker:
             self._owned += owned
             self._read = index_reader(self._dataset, threads)
             self._random |= not self._dataset.thread_safe
-            parts = [self._dataset, *(stage.function for stage in self._stages)]
+            parts = [self._dataset, *(stage.function for stage in recipe.stages)]
             self.rowwise = spec.max_skipped is None and all(map(_is_rowwise, parts))
 
     def make(
@@ -123,9 +128,11 @@ class Maker:
         with scope:
             if self._random or self._owned:
                 scope.seed(self._owned)
-            samples = source.read(rows)
-            if self._lends:
-                samples = fields.unshare(samples)
+            if self._cache:
+                samples = self._cache.read(source, rows, scope.key)
+            else:
+                samples = source.read(rows)
+                samples = fields.unshare(samples) if self._lends else samples
             samples = stages.apply(self._stages, samples)
             try:
                 columns = fields.stack(samples)

@@ -142,6 +142,8 @@ class Batching:
             if batched and batched.drop_last:
                 size, last_batch = drawn // batch_size * batch_size, last_batch or "drop"
             identity |= {"sampler": type(order).__name__, "sampler_seed": int(order.seed)}
+            if fingerprint := getattr(order, "fingerprint", None):
+                identity["sampler_fingerprint"] = str(fingerprint())
             identity["sampler_size"] = drawn
         else:
             size, order = _stream_sizes(source, name)

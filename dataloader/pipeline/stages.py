@@ -22,6 +22,11 @@ class Transform(ABC):
 
     level: Literal["samples", "fields"] = "samples"
     random = True
+    # What built-in transforms promise or admit:
+    _separable = False  # an error is one sample's, even at the level of fields
+    _reads_only = False  # it never edits what it is given
+    _draws = False  # it always uses `rng()`
+    _mixes_rows = False  # a sample's result depends on the others in its batch
 
     @abstractmethod
     def apply(self, value: Any, /) -> Any: ...
@@ -98,6 +103,10 @@ class Stage:
         declared = self.function.level if isinstance(self.function, Transform) else "samples"
         return self.verb == "map" and declared == "samples"
 
+    def declares(self, trait: str) -> bool:
+        """Whether the function is a `Transform` with one of the traits listed there."""
+        return isinstance(self.function, Transform) and getattr(self.function, trait)
+
     def __call__(self, samples: Samples) -> Samples:
         done: list[Any] = []
         try:
@@ -113,7 +122,8 @@ class Stage:
             return fields.as_columns(self.function(columns))
         except Exception as error:
             row = len(done) if self.per_sample else None
-            raise StageFailure(self.name, separable=self.per_sample, row=row) from error
+            separable = self.per_sample or self.declares("_separable")
+            raise StageFailure(self.name, separable=separable, row=row) from error
 
 
 _LEVELS = ("samples", "fields")

@@ -1,6 +1,7 @@
 """Samplers that take a number for each sample: its weight, or its length."""
 
 import secrets
+import zlib
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,9 @@ class WeightedSampler(_Seeded):
                 "weight is above 0; lower size="
             )
 
+    def fingerprint(self) -> str:
+        return f"weights {_checksum(self._weights)}, replacement={bool(self._replacement)}"
+
     def indices(self, epoch: int = 0) -> Indices:
         possible: Indices = np.flatnonzero(self._weights)
         weights = self._weights[possible].astype(np.float64)
@@ -90,6 +94,9 @@ class BucketSampler(_Seeded):
         self.batch_size = whole("batch_size", batch_size, 1)
         self.window = whole("window", window, 1)
 
+    def fingerprint(self) -> str:
+        return f"lengths {_checksum(self._lengths)}, {self.window} batches of {self.batch_size}"
+
     def indices(self, epoch: int = 0) -> Indices:
         order = permute(self._key(b"bucket", epoch), self._size)
         # The short batch stays last, or it would shift every later cut. It is set aside before
@@ -100,6 +107,10 @@ class BucketSampler(_Seeded):
             window[:] = window[self._lengths[window].argsort(kind="stable")]
         batches = full.reshape(-1, self.batch_size)
         return np.append(batches[permute(self._key(b"buckets", epoch), len(batches))], rest)
+
+
+def _checksum(values: Array) -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(values, '<f8').data):08x}"
 
 
 def _per_sample(name: str, values: Any) -> Array:

@@ -22,8 +22,10 @@ from dataloader.pipeline.batch import Array
 from dataloader.pipeline.context import is_generator
 from dataloader.pipeline.dataset import origin
 from dataloader.pipeline.spec import Pipeline, Spec
+from dataloader.transport.host import usable_memory
 from dataloader.transport.memory import address_of, aligned, map_file, reserve
-from dataloader.transport.messages import Settings
+from dataloader.transport.messages import Settings, log
+from dataloader.transport.store import SharedStore, table_size
 
 SHARED_FROM = 64 << 10
 Range = tuple[int, int]
@@ -35,6 +37,7 @@ class Contents(msgspec.Struct):
     folder: bytes
     path: list[bytes]
     parts: dict[str, list[Range]]  # each part's pickle, then its large arrays
+    store: Range  # for `dataset.cache()`: a hole in the file until it is used
 
 
 class Bundle:
@@ -49,6 +52,9 @@ class Bundle:
 
     @classmethod
     def freeze(cls, pipeline: Pipeline, settings: Settings) -> "Bundle":
+        if settings.threads > 1 and not getattr(pipeline.source, "thread_safe", False):
+            name = pipeline.spec.name
+            log.warning("threads= is unused: %s is not a random dataset with thread_safe set", name)
         values = {"source": pipeline.source, "recipe": pipeline.recipe, "order": pipeline.order}
         try:
             pickled = {name: _dump(value) for name, value in values.items()}
@@ -58,13 +64,15 @@ class Bundle:
         for name, part in pickled.items():
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-        contents = Contents(pipeline.spec, settings, os.getcwdb(), path, places)
+        store = aligned(size), aligned(size) + _store_size(pipeline)
+        contents = Contents(pipeline.spec, settings, os.getcwdb(), path, places, store)
         fd = reserve("pipeline", size)
         with open(fd, "wb", closefd=False) as file:
             for name, part in pickled.items():
                 for (start, _), data in zip(places[name], part, strict=True):
                     file.seek(start)
                     file.write(data)
+            file.seek(store[1])
             file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
         return cls(fd)
 
@@ -76,6 +84,8 @@ class Bundle:
 
     def load(self, part: str) -> tuple[Any, Sequence[Any]]:
         """A fresh copy of a part, and the random generators inside it."""
+        if part == "store":  # the one part that is shared
+            return SharedStore(self.fd, *self._contents.store, self.spec.identity["size"]), ()
         memory = map_file(self.fd, mmap.MAP_PRIVATE)
         data, *buffers = (memory[start:stop] for start, stop in self._contents.parts[part])
         unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
@@ -83,6 +93,14 @@ class Bundle:
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def _store_size(pipeline: Pipeline) -> int:
+    if pipeline.recipe.cached is None:
+        return 0
+    memory = usable_memory()
+    limit = min(memory, pipeline.recipe.cache_limit or memory // 2)
+    return table_size(pipeline.spec.identity["size"]) + limit
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

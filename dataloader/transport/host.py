@@ -1,7 +1,8 @@
-"""This host's cores, and how our processes share them."""
+"""This host's cores and memory, and how our processes share them."""
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,22 +23,31 @@ ONE_THREAD = dict.fromkeys(
 )
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that affinity and cgroup quotas leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+def _cgroup_limits(root: Path, v1: list[str], v2: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files, for each of this process's cgroups that sets a limit."""
     groups = root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else []:
         _, controllers, name = line.split(":", 2)
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             base = root / "sys/fs/cgroup" / controllers / folder
             with suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((base / f).read_text() for f in files).split())
-                if quota > 0:
-                    limits.append(math.ceil(quota / period))
-    return min(limits)
+                text = " ".join((base / file).read_text() for file in (v1 if controllers else v2))
+                if min(numbers := [int(word) for word in text.split()]) > 0:
+                    yield numbers
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that affinity and cgroup quotas leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = _cgroup_limits(root, ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    limits = _cgroup_limits(root, ["memory.limit_in_bytes"], ["memory.max"])
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for (limit,) in limits)])
 
 
 def worker_count(workers: int | str, sharers: int = 1) -> int:

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,36 +19,45 @@ from dataloader.transport.messages import Delivery, Malformed, Release, Written
 MAX_HELD = 8  # slabs that a trainer may keep views of; further batches are copied out
 
 
-class Loan:
+class Loan(NamedTuple):
     """One delivery. Every view of it keeps `buffer` alive, and the end of that releases it."""
 
-    __slots__ = ("buffer", "held", "nbytes")
-
-    def __init__(self, buffer: Array, held: set[int], batches: int = 1) -> None:
-        self.buffer, self.held, self.nbytes = buffer, held, len(buffer) // batches
+    buffer: Array
+    held: set[int]
+    batches: int = 1
+    slab: Array | None = None  # the mapping, which lasts from one loan to the next
 
 
 class Parcel:
     """A batch that has arrived and is not yet decoded."""
 
-    __slots__ = ("_loan", "_written", "nbytes")
+    __slots__ = ("_loan", "_written")
 
     def __init__(self, loan: Loan, written: Written) -> None:
-        self._loan, self._written, self.nbytes = loan, written, loan.nbytes
+        self._loan, self._written = loan, written
 
-    def open(self, copy: bool = False) -> Any:
-        buffer, held = self._loan.buffer, self._loan.held
-        if copy or (len(held) >= MAX_HELD and id(buffer) not in held):
-            return codec.read(buffer, *self._written[1:], math.inf)
-        held.add(id(buffer))
-        return codec.read(buffer, *self._written[1:])
+    @property
+    def nbytes(self) -> int:
+        return len(self._loan.buffer) // self._loan.batches
+
+    @property
+    def slab(self) -> Array | None:
+        return self._loan.slab
+
+    def open(self, copied_below: float = codec.COPIED_BELOW) -> Any:
+        buffer, held, _, _ = self._loan
+        if len(held) >= MAX_HELD and id(buffer) not in held:
+            copied_below = math.inf
+        elif copied_below != math.inf:
+            held.add(id(buffer))
+        return codec.read(buffer, *self._written[1:], copied_below)
 
 
 class Inbox:
     def __init__(self, path: str) -> None:
         self.path = path
         self._listener = listen(path)
-        self._channels: dict[int, tuple[Channel, dict[int, memoryview]]] = {}
+        self._channels: dict[int, tuple[Channel, dict[int, Array]]] = {}
         self._ready = select.poll()
         self._ready.register(self._listener, select.POLLIN)
         self._held: set[int] = set()
@@ -72,7 +81,7 @@ class Inbox:
             elif fd != also:
                 yield from self._read(*self._channels[fd])
 
-    def _read(self, channel: Channel, slabs: dict[int, memoryview]) -> Iterator[tuple[Cut, Parcel]]:
+    def _read(self, channel: Channel, slabs: dict[int, Array]) -> Iterator[tuple[Cut, Parcel]]:
         channel.flush()
         for message in channel.receive():
             if isinstance(message, Release):
@@ -80,7 +89,7 @@ class Inbox:
                 continue
             if message.new and channel.descriptors:
                 with open(channel.descriptors.popleft(), "rb", buffering=0) as file:
-                    slabs[message.slab] = memory.map_shared(file.fileno())
+                    slabs[message.slab] = np.frombuffer(memory.map_shared(file.fileno()), np.uint8)
             if message.slab not in slabs or not message.batches:
                 channel.refuse(Malformed(f"slab {message.slab} is unknown or empty"))
                 break
@@ -92,11 +101,13 @@ class Inbox:
             del self._channels[channel.fd]
             channel.close()
 
-    def _borrow(self, channel: Channel, slab: memoryview, delivery: Delivery) -> Loan:
-        buffer = np.frombuffer(slab, np.uint8)
+    def _borrow(self, channel: Channel, slab: Array, delivery: Delivery) -> Loan:
+        buffer = np.frombuffer(
+            slab.data, np.uint8
+        )  # not a view, which would have `slab` as its base
         ending = (self._held, id(buffer), self._released, (channel, delivery.slab))
         weakref.finalize(buffer, _end_loan, *ending).atexit = False
-        return Loan(buffer, self._held, len(delivery.batches))
+        return Loan(buffer, self._held, len(delivery.batches), slab)
 
     def close(self) -> None:
         Path(self.path).unlink(missing_ok=True)

@@ -23,7 +23,7 @@ class Normalize(TensorTransform):
     """
 
     random = False
-    _rowwise = True
+    _rowwise = _reads_only = True
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Pad(TensorTransform):
     """
 
     random = False
-    _takes_ragged = True
+    _takes_ragged = _reads_only = _mixes_rows = True
 
     def __init__(
         self, field: str = "data", value: float = 0, length: int | None = None, multiple: int = 1

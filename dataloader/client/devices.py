@@ -1,0 +1,170 @@
+"""From a parcel to what the trainer gets: numpy arrays, torch tensors, or tensors on a GPU."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader.errors import ConfigError, require
+from dataloader.pipeline.batch import Array
+from dataloader.transport.inbox import Parcel
+from dataloader.transport.memory import address_of
+
+log = logging.getLogger("dataloader")
+Written = list[Any]  # a batch's fields, its indices and the rest, as `packing` wrote them
+
+
+class Device:
+    """`device=None`."""
+
+    ahead = 0  # how many batches `prepare` wants to see before they are due
+
+    def take(self, parcel: Parcel, copy: bool = False) -> Written:
+        return parcel.open(math.inf) if copy else parcel.open()  # type: ignore[no-any-return]
+
+    def prepare(self, parcels: Sequence[Parcel]) -> None:
+        """These are the next batches; any others that it was shown will not be wanted."""
+
+
+class Tensors(Device):
+    """`device="cpu"`: tensors over the same memory."""
+
+    def __init__(self) -> None:
+        self._torch = require("torch", "torch")
+
+    def take(self, parcel: Parcel, copy: bool = False) -> Written:
+        fields, *rest = super().take(parcel, copy)
+        return [_convert(fields, self._torch.from_numpy), *rest]
+
+
+class Upload(NamedTuple):
+    host: Written  # these views keep the slab lent, for as long as the copies may be reading it
+    fields: Any
+    tensors: list[Any]
+    done: Any
+
+
+class Gpu(Device):
+    """`device="cuda"`: copies start ahead of the trainer, and have ended when it gets the batch.
+
+    So a batch is ready on every stream, and its slab can go back at once.
+    """
+
+    ahead = 2
+
+    def __init__(self, cuda: "Cuda") -> None:
+        self._cuda = cuda
+        self._uploads: dict[Parcel, Upload] = {}
+        self._pinned: set[int] = set()
+        self._can_pin = True
+
+    def take(self, parcel: Parcel, copy: bool = False) -> Written:
+        upload = (None if copy else self._uploads.pop(parcel, None)) or self._start(parcel)
+        upload.done.synchronize()
+        self._cuda.hand_over(upload.tensors)
+        _, index, *rest = upload.host
+        return [upload.fields, None if index is None else index.copy(), *rest]
+
+    def prepare(self, parcels: Sequence[Parcel]) -> None:
+        for parcel in [parcel for parcel in self._uploads if parcel not in parcels]:
+            self._uploads[parcel].done.synchronize()
+            del self._uploads[parcel]
+        for parcel in parcels:
+            if parcel not in self._uploads:
+                self._uploads[parcel] = self._start(parcel)
+
+    def _start(self, parcel: Parcel) -> Upload:
+        if parcel.slab is not None and self._can_pin and id(parcel.slab) not in self._pinned:
+            self._pin(parcel.slab)
+        host, tensors = parcel.open(0), []
+
+        def copy(array: Array) -> Any:
+            tensors.append(self._cuda.copy(array))
+            return tensors[-1]
+
+        return Upload(host, _convert(host[0], copy, np.copy), tensors, self._cuda.record())
+
+    def _pin(self, slab: Array) -> None:
+        if not self._cuda.pin(slab):
+            self._can_pin = False
+            log.warning("shared memory could not be pinned, so copies to the GPU will be slower")
+            return
+        self._pinned.add(id(slab))
+        # The finaliser holds the mapping, so that it is unpinned before it is unmapped.
+        ending = self._cuda, address_of(slab), self._pinned, id(slab), slab.base
+        weakref.finalize(slab, _unpin, *ending).atexit = False
+
+
+def _unpin(cuda: "Cuda", address: int, pinned: set[int], key: int, mapping: object) -> None:
+    pinned.discard(key)
+    cuda.unpin(address)
+
+
+class Cuda:
+    """Every call into CUDA."""
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        self._torch, self._stream = torch, torch.cuda.Stream(device)
+        self._device = self._stream.device
+
+    def pin(self, slab: Array) -> bool:
+        with self._torch.cuda.device(self._device):
+            if int(self._torch.cuda.cudart().cudaHostRegister(address_of(slab), slab.nbytes, 0)):
+                # CUDA keeps the error for the next kernel, which must not be the trainer's.
+                with suppress(RuntimeError):
+                    self._torch.ones(1, device=self._device)
+                return False
+        return True
+
+    def unpin(self, address: int) -> None:
+        with self._torch.cuda.device(self._device):
+            self._torch.cuda.cudart().cudaHostUnregister(address)
+
+    def copy(self, array: Array) -> Any:
+        with self._torch.cuda.stream(self._stream):
+            return self._torch.from_numpy(array).to(self._device, non_blocking=True)
+
+    def record(self) -> Any:
+        """An event for the copies so far. Waiting for it sleeps, where the default would spin."""
+        return self._stream.record_event(self._torch.cuda.Event(blocking=True))
+
+    def hand_over(self, tensors: Sequence[Any]) -> None:
+        """Keep our stream from reusing their memory while the trainer's kernels are queued."""
+        current = self._torch.cuda.current_stream(self._device)
+        for tensor in tensors:
+            tensor.record_stream(current)
+
+
+def _convert(
+    value: Any, numbers: Callable[[Array], Any], others: Callable[[Array], Any] = np.asarray
+) -> Any:
+    """Apply `numbers` to each array that torch has a type for, and `others` to the rest."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+            return others(value)
+        return numbers(value.astype(value.dtype.newbyteorder("="), copy=False))
+    if isinstance(value, dict):
+        return {name: _convert(inner, numbers, others) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_convert(inner, numbers, others) for inner in value)
+    return value
+
+
+def device_for(name: Any) -> Callable[[], Device]:
+    """Check a `device` argument now; CUDA is started only when the result is called."""
+    if name is None:
+        return Device
+    torch = require("torch", "torch")
+    with suppress(RuntimeError, TypeError):
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+        if device.type == "cpu":
+            return Tensors
+        if device.type == "cuda":
+            if (device.index or 0) >= (count := torch.cuda.device_count()):
+                raise ConfigError(f'device is {name!r}, but torch sees {count} GPUs; use "cpu"')
+            return lambda: Gpu(Cuda(torch, device))
+    raise ConfigError(f'device must be None, "cpu", "cuda" or as in "cuda:1"; got {name!r}')
