@@ -4,6 +4,7 @@ from dataloader.pipeline.sources.arrays import Arrays
 from dataloader.pipeline.sources.csv import CSV
 from dataloader.pipeline.sources.generators import from_generator
 from dataloader.pipeline.sources.hive import Hive
+from dataloader.pipeline.sources.images import ImageFolder
 from dataloader.pipeline.sources.jsonl import JSONL
 from dataloader.pipeline.sources.libsvm import LibSVM
 from dataloader.pipeline.sources.mix import mix
@@ -19,6 +20,7 @@ __all__ = [
     "MNIST",
     "Arrays",
     "Hive",
+    "ImageFolder",
     "LibSVM",
     "RandomOneHot",
     "RawFile",
