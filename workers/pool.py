@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import threadpoolctl
@@ -37,16 +38,26 @@ MAX_FALSE_STARTS = 20  # workers in a row that failed by themselves, outside any
 class Child:
     id: bytes
     trail: Trail
+    lane: int | None = None
     dismissed: float | None = None  # when it was asked to leave
     timed_out: bool = False
 
 
 class Pool:
-    def __init__(self, address: Address, size: int, name: str) -> None:
+    """Given a `maker`, it loads nothing. Given `lanes`, it keeps one worker bound to each."""
+
+    def __init__(
+        self,
+        address: Address,
+        size: int,
+        name: str,
+        maker: Maker | None = None,
+        lanes: Sequence[int] = (),
+    ) -> None:
         self._address, self._size, self._name = address, size, name
         self._link = Link(address)
         self._children: dict[int, Child] = {}
-        self._maker: Maker | None = None
+        self._maker, self._lanes = maker, lanes
         self._settings = m.Settings()
         self._false_starts = 0
         self._stops = 0
@@ -58,6 +69,7 @@ class Pool:
     def run(self) -> None:
         woken, seen = system.signal_pipe(), time.monotonic()
         try:
+            self._resize()
             while not self._stops or (self._children and self._stops == 1):
                 if woken in wait([(self._link.socket, POLLIN), (woken, POLLIN)], WAKE_EVERY):
                     os.read(woken, 4096)
@@ -150,7 +162,7 @@ class Pool:
             report = f"{how}\n\n{child.trail.stack()}".strip()
             self._link.send(m.Exited(child.id, cut, doing, report, index))
             child.trail.close()
-            false_start = not cut and os.waitstatus_to_exitcode(status) > 0
+            false_start = not cut and (doing or os.waitstatus_to_exitcode(status) > 0)
             self._false_starts = self._false_starts + 1 if false_start else 0
             if self._false_starts > MAX_FALSE_STARTS:
                 raise ServiceError(f"workers keep failing outside any task; the last {report}")
@@ -169,15 +181,20 @@ class Pool:
             self._fork()
 
     def _fork(self) -> None:
-        child, maker = Child(new_id(), Trail()), self._maker
-        assert maker
+        taken = {child.lane for child in self._children.values()}
+        child = Child(new_id(), Trail(), next((n for n in self._lanes if n not in taken), None))
 
         def run() -> None:
             for sibling in self._children.values():
                 sibling.trail.close()
-            run_worker(self._address, child.id, self._link.id, maker, child.trail)
+            self._work(child)
 
         self._children[system.fork("worker", run)] = child
+
+    def _work(self, child: Child) -> None:
+        assert self._maker
+        hello = m.WorkerHello(self._link.id, child.lane)
+        run_worker(self._address, child.id, hello, self._maker, child.trail)
 
 
 def run_pool(address: str | None, workers: int | str, name: str | None = None) -> None:

@@ -25,8 +25,8 @@ ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
 class Worker:
-    def __init__(self, maker: Maker, trail: Trail, link: Link, pool: bytes) -> None:
-        self._maker, self._trail, self._link, self._pool = maker, trail, link, pool
+    def __init__(self, maker: Maker, trail: Trail, link: Link, hello: m.WorkerHello) -> None:
+        self._maker, self._trail, self._link, self._hello = maker, trail, link, hello
         self._outboxes: dict[bytes, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
         self._spoke = 0.0
@@ -50,7 +50,7 @@ class Worker:
                         self._trail.dismiss()  # our pool is about to say why
                         break
                     self._memory_limit = message.settings.worker_memory
-                    self._link.send(m.WorkerHello(self._pool))
+                    self._link.send(self._hello)
                 if self._trail.dismissed:
                     break
         self._link.close(linger=1)
@@ -85,6 +85,9 @@ class Worker:
             done.scanned = run_scan(self._maker, task.scan, began + RUN_SECONDS)
         else:
             self._make(task, done, began + LONG_RUN)
+            # What a run leaves over comes back behind later tasks, out of a bound lane's order.
+            while self._hello.lane is not None and task.orders[done.made :] and not done.failure:
+                self._make(task, done, time.monotonic() + LONG_RUN)
         self._trail.end()
         done.seconds, done.reading = time.monotonic() - began, self._maker.reading
         self._link.send(done)
@@ -97,7 +100,7 @@ class Worker:
         first = outboxes[0]
         # The second largest, so that one giant batch does not make the next slabs giant too.
         expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
-        slabs: list[Slab] = [first.take(expected * len(task.orders))]
+        slabs: list[Slab] = [first.take(expected * (len(task.orders) - done.made))]
 
         def grow(size: int) -> Array:
             slabs.append(first.take(size))
@@ -105,7 +108,7 @@ class Worker:
 
         arena = Arena(slabs[0].buffer, grow)
         batches: list[m.Written] = []
-        while orders := task.orders[len(batches) :]:
+        while orders := task.orders[done.made + len(batches) :]:
             self._trail.begin(orders[0].cut)
             before = arena.wanted
             try:
@@ -124,7 +127,8 @@ class Worker:
                 copy.buffer[: arena.used] = arena.buffer[: arena.used]
                 outbox.deliver(copy, batches)
             first.deliver(slabs.pop(), batches)
-            done.made, done.nbytes = len(batches), len(arena.buffer)
+            done.made += len(batches)
+            done.nbytes += len(arena.buffer)
         for slab in slabs:
             first.put_back(slab)
 
@@ -137,12 +141,14 @@ class Worker:
         return self._outboxes.get(to.client)
 
 
-def run_worker(address: Address, identity: bytes, pool: bytes, maker: Maker, trail: Trail) -> None:
+def run_worker(
+    address: Address, identity: bytes, hello: m.WorkerHello, maker: Maker, trail: Trail
+) -> None:
     """The life of a forked worker. Once dismissed, it finishes its task and leaves."""
     # A signal to the whole job only wakes it: a live source would be lost if it left.
     system.handle(system.JOB_SIGNALS)
     trail.record_stacks()
-    Worker(maker, trail, Link(address, identity), pool).run()
+    Worker(maker, trail, Link(address, identity), hello).run()
 
 
 def _private_memory() -> int:

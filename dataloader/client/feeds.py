@@ -109,7 +109,7 @@ class ServiceFeed:
                 return
             if self._link.connected:
                 seen = now
-            else:
+            if now - heard >= WAKE_EVERY or seen != now:
                 self._check()
             if now - seen > sockets.ABSENCE:
                 away = f"has been away for {sockets.ABSENCE:g} s"

@@ -11,7 +11,9 @@ from dataloader.transport.messages import Greet
 class Crew:
     def __init__(self, greet: Greet, costs: Costs) -> None:
         self._lanes, self._own, self._costs = greet.spec.lanes, greet.settings.workers, costs
+        self._binds = greet.settings.bound
         self.workers: dict[bytes, Worker] = {}
+        self.bound: dict[int | None, Worker] = {}  # by lane
         self.busy: OrderedDict[Worker, None] = OrderedDict()  # the longest silent first
         self.lost_epochs: set[int] = set()  # of a live source, whose reader has gone
         # Those with no task and those with one: a second is queued so that none waits.
@@ -21,11 +23,14 @@ class Crew:
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
+        if worker.bound is not None:
+            self.bound[worker.bound] = worker
         self._laneless[worker] = None
         self.update(worker)
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.id]
+        self.bound.pop(worker.bound, None)
         self._laneless.pop(worker, None)
         for lane in worker.lanes:
             del self._readers[lane][worker]
@@ -70,6 +75,8 @@ class Crew:
     def reader(self, lane: int) -> Worker | None:
         """The worker for a lane's next task: one that has it open, unless another is worth it."""
         assert self._lanes
+        if self._binds:
+            return self.bound.get(lane)
         readers = self._readers.setdefault(lane, OrderedDict())
         best = next((w for w in readers if not w.overdue or self._lanes.live), None)
         if best and len(best.lanes) > 1 and self._is_covered(lane, best):

@@ -23,7 +23,7 @@ class Dispatcher:
         self._spec, self._planner, self._send = greet.spec, planner, send
         self._ledger, self._crew, self._needs = ledger, crew, needs
         self._task_ids = itertools.count(greet.coordinator)  # so that none is an earlier life's
-        self._now = 0.0
+        self._now, self._binds = 0.0, greet.settings.bound
 
     def dispatch(self, now: float) -> None:
         self._now, turns = now, self._ledger.turns
@@ -49,7 +49,7 @@ class Dispatcher:
             if lane not in workers:
                 workers[lane] = self._crew.free() if lane is None else self._crew.reader(lane)
             if (worker := workers[lane]) is None:
-                break
+                return not self._binds  # a bound lane waits until its worker joins
             credits = self._ledger.fellows(credit)
             deaths = self._ledger.deaths.get(credit.cut, 0)
             # A run has one set of recipients, and a batch that has killed a worker goes alone.
@@ -64,6 +64,8 @@ class Dispatcher:
             task.add(credits)
             message.orders.append(order)
             worker.epoch = order.pieces[-1].epoch if lanes else None
+            if deaths and self._binds:
+                runs.clear()  # later batches must not overtake it in an earlier run
         return limit > 0
 
     def _plan(self, credit: Credit) -> Order | None:

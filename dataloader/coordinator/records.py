@@ -94,6 +94,7 @@ class Task:
 class Worker:
     id: bytes
     pool: bytes
+    bound: int | None = None  # the lane that only it may read
     tasks: deque[Task] = field(default_factory=deque)  # it does them in order
     heard: float = 0  # when its first task began, or last moved
     overdue: bool = False

@@ -18,7 +18,7 @@ from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
 from dataloader.pipeline.failure import Failure
 from dataloader.pipeline.lanes import planner_for
 from dataloader.pipeline.orders import Sample
-from dataloader.pipeline.planner import run_sampler
+from dataloader.pipeline.planner import Planner, run_sampler
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.channel import listen
@@ -30,13 +30,14 @@ IDLE_TICK = 2.0
 
 
 class Server:
-    def __init__(self, address: Address, bundle: Bundle) -> None:
+    def __init__(self, address: Address, bundle: Bundle, planner: Planner | None = None) -> None:
         os.umask(0o077)  # whoever can connect is trusted
         bundle.adopt_paths()
         self._address, self._bundle = address, bundle
         self._order = cache(lambda: bundle.load("order"))
         greet = Greet(secrets.randbits(60), bundle.spec, bundle.settings)
-        self._state = Coordinator(greet, planner_for(bundle.spec, lambda: self._order()[0]))
+        planner = planner or planner_for(bundle.spec, lambda: self._order()[0])
+        self._state = Coordinator(greet, planner)
         self._door = listen(address.door)
         self._hub = Hub(address)
         self._unswept = False  # a client has gone, and may have left its inbox behind

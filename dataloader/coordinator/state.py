@@ -76,7 +76,7 @@ class Coordinator:
             case m.WorkerHello():
                 self.supervisor.absent.pop(peer, None)
                 if not worker:
-                    self.crew.add(Worker(peer, event.pool))
+                    self._join(Worker(peer, event.pool, event.lane), now)
             case m.PoolHello():
                 self._pool_hello(peer, event, now)
             case m.Exited():
@@ -102,6 +102,13 @@ class Coordinator:
 
     def _send(self, peer: bytes, message: Any) -> None:
         self._out.append((peer, message))
+
+    def _join(self, worker: Worker, now: float) -> None:
+        if replaced := self.crew.bound.get(worker.bound):
+            self.supervisor.disconnected(replaced, now)
+        self.crew.add(worker)
+        if worker.bound is not None:  # clients may be waiting for its lane
+            self.ledger.turns.update(dict.fromkeys(self.ledger.clients.values()))
 
     def _ping_some(self) -> None:
         """Only a failed send shows that a peer has gone, so all are pinged in rotation."""

@@ -107,7 +107,7 @@ class Supervisor:
             timed_out = now - worker.heard > self._timeout
             if timed_out:
                 self._send(worker.pool, m.Kill(worker.id))
-            if not self._live:
+            if not self._live and worker.bound is None:
                 self._pass_on(worker, timed_out)
         for worker in list(
             takewhile(lambda w: now - w.heard > self._timeout, self.absent.values())

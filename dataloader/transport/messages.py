@@ -39,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True):
     threads: int = 1
     task_timeout: float = 600
     worker_memory: int | None = None
+    bound: bool = False  # each lane has a worker of its own, which gets all its tasks in order
 
 
 # From the coordinator to anyone
@@ -95,6 +96,7 @@ class Exited(Message):
 
 class WorkerHello(Message):
     pool: bytes
+    lane: Count | None = None  # the one that it is bound to
 
 
 class Recipient(msgspec.Struct, frozen=True, array_like=True):

@@ -1,0 +1,9 @@
+"""A drop-in for `torch.utils.data.DataLoader`, on this library's coordinator, workers and slabs."""
+
+from dataloader.errors import require
+
+require("torch", "torch")
+
+from dataloader.torch.loader import DataLoader  # noqa: E402
+
+__all__ = ["DataLoader"]

@@ -1,0 +1,124 @@
+"""A worker's side: it is set up as torch's would be, and answers each request with a reply."""
+
+import hashlib
+import random
+import reprlib
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data._utils import worker
+
+from dataloader.pipeline.context import Allocate
+from dataloader.pipeline.maker import Made, Maker
+from dataloader.pipeline.orders import Order
+from dataloader.pipeline.spec import Spec
+from dataloader.torch import pickling
+from dataloader.torch.fetching import Fetcher, Job
+from dataloader.torch.progress import get_globals, set_globals
+from dataloader.torch.requests import NOTE, Request, Requests
+
+
+class Reply(NamedTuple):
+    batch: Any = None  # or an ExceptionWrapper
+    ended: bool = False  # this worker's iterator has no more
+    state: Any = None  # a stateful iterable dataset's, after this batch
+
+
+class TorchMaker(Maker):
+    def __init__(self, spec: Spec, job: Job, requests: Requests) -> None:
+        self.spec, self.rowwise, self.reading = spec, False, 0.0
+        self._job, self._requests = job, requests
+        self._fetcher: Fetcher | None = None
+        self._broken: ExceptionWrapper | None = None
+        self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
+
+    def begin(self, slot: int) -> None:
+        """Become torch's worker number `slot`."""
+        job, self._slot = self._job, slot
+        seed = job.start.seed + slot
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(worker._generate_state(job.start.seed, slot))  # type: ignore[no-untyped-call]
+        self._seed_datapipe(job.shared_seed)
+        info = worker.WorkerInfo(id=slot, num_workers=job.workers, seed=seed, dataset=job.dataset)
+        worker._worker_info = info
+        try:
+            if job.worker_init_fn is not None:
+                job.worker_init_fn(slot)
+        except Exception:
+            self._broken = self._wrap()
+
+    def make(
+        self, order: Order, allocate: Allocate, carried: Sequence[Any] = (), careful: bool = False
+    ) -> Made:
+        request = None
+        try:
+            if written := self._requests.read(order.cut.start):  # else it is no longer wanted
+                request = Request(*written)
+            if request and careful:
+                what = "" if self._job.iterable else f", indices {reprlib.repr(request.indices)}"
+                self.note(f"batch {request.number}{what}", None)
+            data, beside = pickling.dump(tuple(self._reply(request, allocate) if request else ()))
+        except Exception:
+            data, beside = pickling.dump((self._wrap(),))
+        made: Any = [data, beside, b""]
+        if self._job.iterable and request and request.number == 0:
+            digest = hashlib.blake2b(data)  # shows the trainer whether workers repeat each other
+            for array in beside:
+                digest.update(array.data)
+            made[-1] = digest.digest()
+        sys.stdout.flush()
+        return Made(made, None, 1, 0, [])
+
+    def _reply(self, request: Request, allocate: Allocate) -> Reply:
+        if self._broken:
+            return Reply(self._broken)
+        if self._fetcher and self._fetcher.epoch != request.epoch:
+            self._fetcher, self._sent = None, range(0)
+        if self._job.iterable:
+            if request.number in self._sent:
+                return Reply()  # a repeated task; the client keeps the first answer
+            follows = request.number == self._sent.stop
+            if request.number < self._sent.start:
+                self._fetcher = None
+            self._sent = range(self._sent.start if follows else request.number, request.number + 1)
+        self._fetcher = self._fetcher or self._open_epoch(request)
+        try:
+            return Reply(self._fetcher.fetch(request, allocate), False, self._fetcher.state())
+        except StopIteration:
+            if not self._job.iterable:
+                raise
+            return Reply(ended=True)
+
+    def _open_epoch(self, request: Request) -> Fetcher:
+        job, slot = self._job, self._slot
+        if job.iterable:
+            # A persistent worker's generators run on between epochs, so a replay needs their state.
+            name, states = self._requests.read(slot * NOTE) or (None, None)
+            if name != (job.start.seed, request.epoch):
+                states = job.start.starts[slot] if request.epoch == job.start.epoch else None
+            if states:
+                set_globals(states)
+            if request.epoch:
+                self._requests.write(slot * NOTE, ((job.start.seed, request.epoch), get_globals()))
+        if request.seed != job.shared_seed:
+            self._seed_datapipe(request.seed)
+        return Fetcher(job, slot, request.epoch)
+
+    def _seed_datapipe(self, seed: int | None) -> None:
+        if isinstance(self._job.dataset, IterDataPipe) and seed is not None:
+            graph_settings.apply_random_seed(self._job.dataset, torch.Generator().manual_seed(seed))
+
+    def _wrap(self) -> ExceptionWrapper:
+        wrap: Any = ExceptionWrapper
+        error: ExceptionWrapper = wrap(where=f"in DataLoader worker process {self._slot}")
+        for kind in error.exc_type.__mro__:  # a class defined in a function has no name to send
+            if "<locals>" not in kind.__qualname__:
+                error.exc_type = kind
+                break
+        return error

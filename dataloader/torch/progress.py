@@ -1,0 +1,94 @@
+"""How far an epoch has come: enough to draw its indices again, and pass over those delivered."""
+
+import copy
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from dataloader.errors import ConfigError
+
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    """All of it is plain data or tensors, which `torch.load` accepts by default."""
+
+    globals: list[Any]  # the global generators, before the epoch was started
+    generators: list[torch.Tensor]  # the loader's and its samplers', likewise
+    seed: int = 0  # torch's base seed
+    epoch: int = -1  # among those of the same persistent workers; -1 before the first
+    finished: bool = False
+    # Of a map-style dataset:
+    delivered: int = 0  # batches, without a gap
+    beyond: list[int] = field(default_factory=list)  # delivered after a gap
+    sampler: Any = None  # a stateful sampler's state, after `delivered` batches
+    # Of an iterable one, by worker:
+    turns: list[int] = field(default_factory=list)  # batches delivered
+    states: list[Any] = field(default_factory=list)  # a stateful dataset's, after those
+    starts: list[Any] = field(default_factory=list)  # its global generators as the epoch began
+    slot: int = 0  # whose turn is next
+
+    def save(self, identity: dict[str, Any]) -> dict[str, Any]:
+        random_state = {"globals": self.globals}  # never changed, and slow to copy
+        rest = copy.deepcopy({k: v for k, v in vars(self).items() if k not in random_state})
+        return {"version": VERSION, "identity": identity, **random_state, **rest}
+
+    @classmethod
+    def load(cls, state: Mapping[str, Any], identity: dict[str, Any]) -> "Progress":
+        names = [each.name for each in fields(cls)]
+        known = isinstance(state, Mapping) and {"identity", *names} <= state.keys()
+        if not known or state.get("version") != VERSION:
+            raise ConfigError(
+                f"this is not a version {VERSION} state of dataloader.torch.DataLoader; "
+                "pass what its state_dict() returned"
+            )
+        for name, ours in identity.items():
+            if (saved := state["identity"].get(name)) != ours:
+                raise ConfigError(
+                    f"the state was saved with {name}={saved!r}, but this loader has {ours!r}; "
+                    "build it as the first one was built"
+                )
+        return cls(**{name: copy.deepcopy(state[name]) for name in names})
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def get_globals() -> list[Any]:
+    numpy: Any = np.random.get_state()
+    return [random.getstate(), [numpy[0], numpy[1].tolist(), *numpy[2:]], torch.get_rng_state()]
+
+
+def set_globals(states: Sequence[Any]) -> None:
+    (version, words, gauss), numpy, tensor = states
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(numpy))
+    torch.set_rng_state(tensor.cpu())
+
+
+def samplers(loader: Any) -> list[Any]:
+    """From the outermost inwards."""
+    found = [loader._index_sampler]
+    while (inner := getattr(found[-1], "sampler", None)) is not None and inner is not found[-1]:
+        found.append(inner)
+    return found
+
+
+def generators(loader: Any) -> list[torch.Generator]:
+    owned = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
+    return [each for each in owned if isinstance(each, torch.Generator)]
+
+
+def snapshot(loader: Any) -> Progress:
+    return Progress(get_globals(), [each.get_state() for each in generators(loader)])
+
+
+def set_generators(loader: Any, progress: Progress) -> None:
+    for generator, state in zip(generators(loader), progress.generators, strict=True):
+        generator.set_state(state.cpu())
