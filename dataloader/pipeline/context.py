@@ -71,8 +71,8 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
     """An uninitialised array in the outgoing shared memory, valid for this batch only."""
     scope = _current.get()
     allocate: Allocate = scope.allocate if scope else np.empty
-    sizes = (shape,) if isinstance(shape, int | np.integer) else shape
-    return allocate(tuple(map(int, sizes)), np.dtype(dtype))
+    sizes = (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(map(int, shape))
+    return allocate(sizes, np.dtype(dtype))
 
 
 def current_epoch() -> int:

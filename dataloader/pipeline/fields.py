@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dataloader.pipeline.batch import Array, Example, Fields, Indices
 from dataloader.pipeline.context import empty
 
 Samples = list[Any] | Fields
+_ARRAYS = frozenset([np.ndarray])
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
@@ -44,7 +46,7 @@ def map_leaves(function: Callable[..., Any], first: Fields, *others: Fields) -> 
     for other in others:
         _check_names(first, other)
     for name, value in first.items():
-        rest = [other[name] for other in others]
+        rest = [other[name] for other in others] if others else ()
         nested = isinstance(value, dict)
         result[name] = map_leaves(function, value, *rest) if nested else function(value, *rest)
     return result
@@ -82,7 +84,10 @@ def as_samples(result: Any) -> Samples:
 
 def as_columns(result: Any) -> Fields:
     """What a stage returned for a whole batch, with tensors and the like as arrays."""
-    return map_leaves(_as_leaf, as_fields(result))
+    columns = as_fields(result)
+    if type(columns) is dict and _ARRAYS.issuperset(map(type, columns.values())):
+        return dict(columns)
+    return map_leaves(_as_leaf, columns)
 
 
 def _as_leaf(value: Any) -> Any:
@@ -100,6 +105,10 @@ def _is_column(value: Any) -> bool:
 def count(samples: Samples) -> int:
     if isinstance(samples, list):
         return len(samples)
+    if _ARRAYS.issuperset(map(type, samples.values())):  # the usual case, and wide tables'
+        with suppress(TypeError, ValueError):  # a scalar, or lengths that differ
+            (length,) = set(map(len, samples.values()))
+            return length
     lengths = {name: len(value) for name, value in leaves(samples) if _is_column(value)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"every field needs one row per sample, but the lengths are {lengths}")
@@ -178,14 +187,22 @@ def gather(array: Array, rows: Indices) -> Array:
     return out
 
 
-def take(samples: Samples, rows: Indices) -> Samples:
-    """Copies of some samples, which a transform may then change in place."""
+def take(samples: Samples, rows: Indices | None = None) -> Samples:
+    """Copies of some samples, or of all, which a transform may then change in place."""
 
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, list):
-            picked = [copied(leaf[row]) for row in rows.tolist()]
+            picked = list(
+                map(copied, leaf if rows is None else map(leaf.__getitem__, rows.tolist()))
+            )
             return stack_column(picked) if type(leaf) is Ragged else picked
-        return gather(leaf, rows) if _is_column(leaf) else leaf
+        if not _is_column(leaf):
+            return leaf
+        if rows is not None:
+            return gather(leaf, rows)
+        out = empty(leaf.shape, leaf.dtype)
+        out[...] = leaf
+        return out
 
     return pick(samples) if isinstance(samples, list) else map_leaves(pick, samples)
 
@@ -193,7 +210,13 @@ def take(samples: Samples, rows: Indices) -> Samples:
 def view(samples: Samples, start: int, stop: int) -> Samples:
     if isinstance(samples, list):
         return samples[start:stop]
-    return map_leaves(lambda leaf: leaf[start:stop] if _is_column(leaf) else leaf, samples)
+
+    def cut(leaf: Any) -> Any:
+        if type(leaf) is Ragged:
+            return Ragged(leaf[start:stop])
+        return leaf[start:stop] if _is_column(leaf) else leaf
+
+    return map_leaves(cut, samples)
 
 
 def detach(samples: Samples) -> Samples:
@@ -237,14 +260,22 @@ def copied(value: Any) -> Any:
     return value.clone() if torch and isinstance(value, torch.Tensor) else value
 
 
-def join(parts: Sequence[Samples]) -> Samples:
-    """The samples of all parts, in order."""
-    if len(parts) == 1:
+def join(parts: Sequence[Samples], order: Indices | None = None) -> Samples:
+    """The samples of all parts; with `order`, at those places among them."""
+    if len(parts) == 1 and order is None:
         return parts[0]
+
+    def arrange(column: Any) -> Any:
+        if order is None or not _is_column(column):
+            return column
+        if isinstance(column, list):
+            return type(column)(map(column.__getitem__, order.tolist()))
+        return column.take(order, axis=0, mode="clip")
+
     columns = [part for part in parts if not isinstance(part, list)]
-    if columns and len(columns) == len(parts):
-        return map_leaves(_join_columns, *columns)
-    return [sample for part in parts for sample in split(part)]
+    if columns and len(columns) == len(parts):  # each is arranged while it is in the CPU's cache
+        return map_leaves(lambda *leaves: arrange(_join_columns(*leaves)), *columns)
+    return list(arrange([sample for part in parts for sample in split(part)]))
 
 
 def _join_columns(*columns: Any) -> Any:

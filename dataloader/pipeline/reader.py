@@ -11,13 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dataloader.pipeline import fields
-from dataloader.pipeline.batch import Indices
 from dataloader.pipeline.failure import Failed, Failure
 from dataloader.pipeline.fields import Samples
 from dataloader.pipeline.lanes import deal
 from dataloader.pipeline.orders import Piece, Scanned
 from dataloader.pipeline.shards import Shard, Stream
-from dataloader.pipeline.shuffle import permute
+from dataloader.pipeline.shuffle import sort_by_hash
 
 MIXED_SHARDS = 4  # read at once by a shuffled lane; part of what a checkpoint means
 # Samples that were read but not yet asked for, kept for ranks that are behind.
@@ -33,16 +32,13 @@ class Window:
     start: int
     stop: int
     samples: Samples
-    order: Indices | None
     nbytes: int
     taken: int = 0
 
     def part(self, start: int, stop: int) -> Samples:
         start, stop = max(start, self.start) - self.start, min(stop, self.stop) - self.start
         self.taken += stop - start
-        if self.order is None:
-            return fields.view(self.samples, start, stop)
-        return fields.take(self.samples, self.order[start:stop])
+        return fields.view(self.samples, start, stop)
 
 
 class Reader:
@@ -133,14 +129,13 @@ class Reader:
 
     def _keep(self, parts: list[Samples]) -> None:
         spec = self._stream.spec
+        size = sum(map(fields.count, parts))
+        key = (b"window", spec.seed, self.epoch, self.lane, self.have)
         try:
-            samples = fields.join(parts)
+            samples = fields.join(parts, sort_by_hash(key, size) if self._lanes.window else None)
         except ValueError as error:
             raise Failed(Failure.of(error, f"{spec.name}.next", f"lane {self.lane}")) from error
-        size = fields.count(samples)
-        key = (b"window", spec.seed, self.epoch, self.lane, self.have)
-        order = permute(key, size) if self._lanes.window else None
-        window = Window(self.have, self.have + size, samples, order, fields.weigh(samples))
+        window = Window(self.have, self.have + size, samples, fields.weigh(samples))
         self._windows.append(window)
         self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
 

@@ -90,7 +90,12 @@ class LaneRows:
 
     def read(self, rows: Indices) -> Samples:
         if (beyond := int(rows[0]) - self._count) < 0:
-            return fields.take(self._samples, rows)
+            whole = (
+                len(rows) == self._count
+                and rows[-1] == self._count - 1
+                and (np.diff(rows) == 1).all()
+            )
+            return fields.take(self._samples, None if whole else rows)
         last = self._last
         for at in (last.stop + beyond, max(0, last.start - 1 - beyond)):
             if parts := self._readers.read(Piece(last.epoch, last.lane, at, at + 1)):

@@ -18,10 +18,9 @@ _ODD = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # SplitMix6
 
 def permute(key: Key, size: int, start: int = 0, stop: int | None = None) -> Indices:
     """Positions `start` to `stop` of the permutation of range(size) that `key` selects."""
-    keys = np.frombuffer(digest(*key, size, size=8 * ROUNDS), "<u8")
     if size <= SORTED_UP_TO:
-        hashes = _mix(_mix(np.arange(size, dtype=np.uint64) ^ keys[0]) ^ keys[1])
-        return np.argsort(hashes)[start:stop].astype(np.int64)  # _mix is one-to-one: no ties
+        return sort_by_hash(key, size)[start:stop]
+    keys = _keys(key, size)
     positions = np.arange(start, size if stop is None else min(stop, size), dtype=np.uint64)
     bits = (size - 1).bit_length()
     values = _feistel(positions, bits, keys)
@@ -30,6 +29,23 @@ def permute(key: Key, size: int, start: int = 0, stop: int | None = None) -> Ind
         values[outside] = again = _feistel(values[outside], bits, keys)
         outside = outside[again >= np.uint64(size)]
     return values.view(np.int64)
+
+
+def sort_by_hash(key: Key, size: int) -> Indices:
+    """A whole permutation at once, which is the fastest way when all of it is needed."""
+    keys, places = _keys(key, size), np.arange(size, dtype=np.uint64)
+    hashes = _mix(_mix(places ^ keys[0]) ^ keys[1])
+    # With each place in its hash's low bits, a plain sort does the work of a far slower argsort.
+    low = np.uint64((1 << size.bit_length()) - 1)
+    hashes &= ~low
+    hashes |= places
+    hashes.sort()
+    hashes &= low
+    return hashes.view(np.int64)
+
+
+def _keys(key: Key, size: int) -> Words:
+    return np.frombuffer(digest(*key, size, size=8 * ROUNDS), "<u8")
 
 
 def _mix(words: Words) -> Words:

@@ -36,7 +36,8 @@ class Arena:
         self._use(private_buffer(0) if buffer is None else buffer)
         self.used, self._parts = 0, 1
         self.wanted = 0  # what a buffer needs for nothing to be copied
-        self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by address
+        self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by offset
+        self._offsets: dict[int, tuple[int, Array]] = {}  # by id, since an address is slow to get
         self._copies: list[tuple[int, Array]] = []
 
     def _use(self, buffer: Array) -> None:
@@ -50,7 +51,7 @@ class Arena:
         if self.used + size > len(self.buffer):
             return np.empty(shape, dtype)
         array = np.ndarray(shape, dtype, self.buffer, self.used)
-        self._unclaimed[self._address + self.used] = size
+        self._unclaimed[self.used], self._offsets[id(array)] = size, (self.used, array)
         self.used += size
         return array
 
@@ -74,14 +75,16 @@ class Arena:
             np.ndarray(array.shape, array.dtype, self.buffer, at)[...] = array
         self._copies.clear()
         self._unclaimed.clear()
+        self._offsets.clear()
         return offset, len(layout)
 
     def _place(self, array: Array) -> int:
         # Each allocation is claimed once, so that two fields never share memory.
         if array.base is not None and array.flags.c_contiguous:
-            address = address_of(array)
-            if 0 < array.nbytes <= self._unclaimed.pop(address, 0):
-                return address - self._address
+            known = self._offsets.get(id(array))
+            offset = known[0] if known else address_of(array) - self._address
+            if 0 < array.nbytes <= self._unclaimed.pop(offset, 0):
+                return offset
         offset, size = self.used, aligned(array.nbytes)
         self.used += size
         if self.used > self.wanted:
