@@ -1,11 +1,13 @@
 """What is loaded. To add a workload, write a function and list it in `WORKLOADS`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .photos import jpeg, jpeg_cached
 from .table import table
 from .tokens import tokens
 
@@ -61,3 +63,5 @@ def large() -> InMemory:
 # A function's docstring is the title of its table.
 WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "table": table}
 WORKLOADS["tokens"] = tokens
+if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/
+    WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached}

@@ -4,28 +4,21 @@ import logging
 import os
 import zlib
 from array import array
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 
 from dataloader.errors import ConfigError
-from dataloader.pipeline.batch import Array, Fields, Indices
+from dataloader.pipeline.batch import Fields, Indices
 from dataloader.pipeline.dataset import RandomDataset
 from dataloader.pipeline.registry import register
 from dataloader.pipeline.sources.arrays import checked
 
 log = logging.getLogger("dataloader")
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-
-
-class FileBytes(bytes):
-    """A file's contents, which a later stage can name in an error."""
-
-    path: str
-
-    def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        """Objects are sent to the trainer as their arrays, and this one arrives as plain bytes."""
-        return np.array(bytes(self), object)
+# The id, length and path of the latest files read. Plain bytes cannot carry their own path.
+_recent: deque[tuple[int, int, str]] = deque(maxlen=8192)
 
 
 @register("image_folder")
@@ -116,8 +109,15 @@ def _listing(folder: str) -> tuple[list[str], list[str]]:
     return folders, images
 
 
-def _read(path: str) -> FileBytes:
+def _read(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        data = FileBytes(file.readall())
-    data.path = path
+        data = file.readall()
+    _recent.append((id(data), len(data), path))
     return data
+
+
+def path_of(data: bytes) -> str | None:
+    """The file that this very object was lately read from, for a later stage's error."""
+    # The newest entry, since ids are reused. A sample that fails is read again by itself.
+    mark = id(data), len(data)
+    return next((entry[2] for entry in reversed(_recent.copy()) if entry[:2] == mark), None)

@@ -161,7 +161,7 @@ class RandomHorizontalFlip(ImageTransform):
         super().__init__(field, orient=orient, max_pixels=max_pixels)
         if not (isinstance(p, numbers.Real) and 0 <= float(p) <= 1):
             raise ConfigError(f"p must be a probability from 0 to 1, got {p!r}")
-        self.p = float(p)
+        self.p: float = float(p)
 
     def _change(self, picture: Picture) -> Array:
         pixels = picture.whole()
