@@ -197,7 +197,7 @@ def test_random_crop_reaches_every_place():
 
 @pytest.mark.parametrize(
     ("size", "means", "deviations"),
-    [  # of (top, left, height, width), as sampled from torchvision 0.29; the last is its central box
+    [  # of (top, left, height, width), sampled from torchvision 0.29; the last is its central box
         ((375, 500), [52.7, 109.4, 270.2, 281.4], [51.1, 80.3, 70.2, 85.8]),
         ((500, 200), [169.4, 23.7, 160.1, 152.4], [100.9, 23.1, 42.7, 32.0]),
         ((30, 900), [0.0, 430.0, 30.0, 40.0], [0.0, 0.0, 0.0, 0.0]),
