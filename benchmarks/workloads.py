@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from . import drop_in
 from .photos import jpeg, jpeg_cached
 from .table import table
 from .tokens import tokens
@@ -65,3 +66,6 @@ WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "tabl
 WORKLOADS["tokens"] = tokens
 if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/
     WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached}
+WORKLOADS |= {"torch-small": drop_in.per_sample(small), "torch-large": drop_in.per_sample(large)}
+WORKLOADS |= {"torch-jpeg": drop_in.pillow, "torch-tiny": drop_in.tiny}
+WORKLOADS["torch-epochs"] = drop_in.short

@@ -44,20 +44,16 @@ class Child:
 
 
 class Pool:
-    """Given a `maker`, it loads nothing. Given `lanes`, it keeps one worker bound to each."""
+    """A subclass may bring its own maker, bind workers to `_lanes`, and start them another way."""
 
-    def __init__(
-        self,
-        address: Address,
-        size: int,
-        name: str,
-        maker: Maker | None = None,
-        lanes: Sequence[int] = (),
-    ) -> None:
+    _max_false_starts = MAX_FALSE_STARTS
+
+    def __init__(self, address: Address, size: int, name: str) -> None:
         self._address, self._size, self._name = address, size, name
         self._link = Link(address)
         self._children: dict[int, Child] = {}
-        self._maker, self._lanes = maker, lanes
+        self._maker: Maker | None = None
+        self._lanes: Sequence[int] = ()
         self._settings = m.Settings()
         self._false_starts = 0
         self._stops = 0
@@ -69,14 +65,10 @@ class Pool:
     def run(self) -> None:
         woken, seen = system.signal_pipe(), time.monotonic()
         try:
-            self._resize()
             while not self._stops or (self._children and self._stops == 1):
                 if woken in wait([(self._link.socket, POLLIN), (woken, POLLIN)], WAKE_EVERY):
                     os.read(woken, 4096)
-                for message in self._link.receive():
-                    self._obey(message)
-                self._reap()
-                self._resize()
+                self.tend()
                 if self._link.connected or not self._maker:
                     seen = time.monotonic()
                 elif time.monotonic() - seen > ABSENCE:
@@ -87,6 +79,12 @@ class Pool:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
             self._link.close(linger=1)
+
+    def tend(self) -> None:
+        for message in self._link.receive():
+            self._obey(message)
+        self._reap()
+        self._resize()
 
     def _obey(self, message: m.ToPeer) -> None:
         match message:
@@ -149,22 +147,22 @@ class Pool:
 
     def _reap(self) -> None:
         for pid, child in list(self._children.items()):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if not ended:
+            if (status := self._status(pid)) is None:
                 continue
             del self._children[pid]
             cut, doing, index = child.trail.read()
             how = system.describe_exit(status)
             if child.timed_out:
                 how = f"did not answer within task_timeout={self._settings.task_timeout:g} s"
-            if status or cut:
+            if (status or cut) and child.dismissed is None:
                 log.warning("worker %d %s; it is being replaced", pid, how)
             report = f"{how}\n\n{child.trail.stack()}".strip()
             self._link.send(m.Exited(child.id, cut, doing, report, index))
             child.trail.close()
-            false_start = not cut and (doing or os.waitstatus_to_exitcode(status) > 0)
+            failed = os.waitstatus_to_exitcode(status) > 0 or (doing and not child.dismissed)
+            false_start = failed and not cut
             self._false_starts = self._false_starts + 1 if false_start else 0
-            if self._false_starts > MAX_FALSE_STARTS:
+            if self._false_starts > self._max_false_starts:
                 raise ServiceError(f"workers keep failing outside any task; the last {report}")
 
     def _resize(self) -> None:
@@ -183,18 +181,21 @@ class Pool:
     def _fork(self) -> None:
         taken = {child.lane for child in self._children.values()}
         child = Child(new_id(), Trail(), next((n for n in self._lanes if n not in taken), None))
+        self._children[self._start(child)] = child
 
+    def _start(self, child: Child) -> int:
         def run() -> None:
+            assert self._maker
             for sibling in self._children.values():
                 sibling.trail.close()
-            self._work(child)
+            hello = m.WorkerHello(self._link.id, child.lane)
+            run_worker(self._address, child.id, hello, self._maker, child.trail)
 
-        self._children[system.fork("worker", run)] = child
+        return system.fork("worker", run)
 
-    def _work(self, child: Child) -> None:
-        assert self._maker
-        hello = m.WorkerHello(self._link.id, child.lane)
-        run_worker(self._address, child.id, hello, self._maker, child.trail)
+    def _status(self, pid: int) -> int | None:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        return status if ended else None
 
 
 def run_pool(address: str | None, workers: int | str, name: str | None = None) -> None:

@@ -8,6 +8,8 @@ import mmap
 import os
 import signal
 import struct
+from multiprocessing.reduction import DupFd
+from typing import Any
 
 import msgspec
 
@@ -22,10 +24,14 @@ _SIZE = _CUT.size + _NOTE.size + 1  # a stack follows, if one is dumped
 
 
 class Trail:
-    def __init__(self) -> None:
-        self._fd = anonymous_file("trail")
-        os.write(self._fd, bytes(_SIZE))
+    def __init__(self, passed: Any = None) -> None:
+        self._fd = passed.detach() if passed else anonymous_file("trail")
+        if not passed:
+            os.write(self._fd, bytes(_SIZE))
         self._page = mmap.mmap(self._fd, _SIZE)
+
+    def __reduce__(self) -> Any:
+        return Trail, (DupFd(self._fd),)  # for a worker that is spawned
 
     def record_stacks(self) -> None:
         faulthandler.enable(self._fd, all_threads=False)

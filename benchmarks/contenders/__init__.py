@@ -1,6 +1,7 @@
 """Who is measured: one module per library, and one decorated function per way of using it."""
 
 from . import (  # noqa: F401  (importing registers them)
+    drop_in,
     grain,
     ours,
     photos,

@@ -47,7 +47,7 @@ class Feed(Protocol):
 
 
 class ServiceFeed:
-    """`hello` has the client's limits. `check` raises if a service that we own has stopped."""
+    """`hello` has the client's limits. `check` looks after our own service, and may raise."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class ServiceFeed:
         self._inbox = Inbox(address.new_inbox())
         resources.callback(self._inbox.close)
         self._hello = msgspec.structs.replace(hello, inbox=self._inbox.path)
-        self._introduced = False
+        self._introduced, self._checked = False, 0.0
         self._broken = ""
 
     def _await_greeting(self, wait: float) -> m.Greet:
@@ -109,7 +109,8 @@ class ServiceFeed:
                 return
             if self._link.connected:
                 seen = now
-            if now - heard >= WAKE_EVERY or seen != now:
+            if seen != now or now - self._checked >= WAKE_EVERY:
+                self._checked = now
                 self._check()
             if now - seen > sockets.ABSENCE:
                 away = f"has been away for {sockets.ABSENCE:g} s"

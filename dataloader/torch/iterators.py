@@ -4,7 +4,6 @@ import copy
 import functools
 import itertools
 import multiprocessing
-import os
 import warnings
 import weakref
 from collections import deque
@@ -166,16 +165,14 @@ class Parallel(Iterator):
     def _start(self, loader: Any) -> Service:
         context = loader.multiprocessing_context or multiprocessing.get_context()
         arguments, idle = (self._slots, self._in_order, context), loader._idle
-        idle[:] = [
-            each for each in idle if (each.arguments, each.owner) == (arguments, os.getpid())
-        ]
+        idle[:] = [each for each in idle if each.alive and each.arguments == arguments]
         service: Service = idle.pop() if idle else Service(*arguments)
         init = loader.worker_init_fn
         if isinstance(self._dataset, _DATAPIPES):
             shard = stock._sharding_worker_init_fn
             init = functools.partial(shard, init, self._world_size, self._rank)
         self._release = weakref.finalize(self, _release, service, idle)
-        service.start_pool(self._job(init))
+        service.start_workers(self._job(init))
         return service
 
     def _cut(self) -> Cut | None:
@@ -192,7 +189,7 @@ class Parallel(Iterator):
 
     def _next_data(self) -> Any:
         while service := self._service:
-            if service.owner != os.getpid():
+            if not service.alive:
                 raise RuntimeError("an iterator cannot be used in a forked process; call iter()")
             queue = service.queue
             try:
@@ -254,8 +251,7 @@ class Parallel(Iterator):
 
 
 def _release(service: Service, idle: list[Service]) -> None:
-    service.queue.clear()
-    service.stop_pool()
+    service.stop_workers()
     idle.append(service)
 
 

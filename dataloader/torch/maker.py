@@ -30,16 +30,15 @@ class Reply(NamedTuple):
 
 
 class TorchMaker(Maker):
-    def __init__(self, spec: Spec, job: Job, requests: Requests) -> None:
+    def __init__(self, spec: Spec) -> None:
         self.spec, self.rowwise, self.reading = spec, False, 0.0
-        self._job, self._requests = job, requests
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None
         self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
 
-    def begin(self, slot: int) -> None:
+    def begin(self, job: Job, requests: Requests, slot: int) -> None:
         """Become torch's worker number `slot`."""
-        job, self._slot = self._job, slot
+        self._job, self._requests, self._slot = job, requests, slot
         seed = job.start.seed + slot
         random.seed(seed)
         torch.manual_seed(seed)

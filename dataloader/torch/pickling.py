@@ -76,7 +76,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
             array = flat = array.copy()
         else:
             flat = tensor.as_strided((span,), (1,)).numpy()
-    layout = array.shape, array.dtype.str, pickle.PickleBuffer(flat), 0, array.strides
+    layout = array.shape, array.dtype.str, pickle.PickleBuffer(flat.data), 0, array.strides
     return _tensor, (layout, None if dtype in NUMPY_TYPES else dtype, grad)
 
 

@@ -1,15 +1,14 @@
-"""The coordinator and the pool, started as torch starts workers: through `multiprocessing`."""
+"""The coordinator and the workers, started as torch starts its own: through `multiprocessing`."""
 
 import gc
 import math
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
-from multiprocessing import process, util
 from typing import Any
 
 import torch
@@ -19,16 +18,17 @@ from dataloader.pipeline.cuts import Cut
 from dataloader.pipeline.dataset import StreamDataset
 from dataloader.pipeline.orders import Need, Order, Piece, Plan
 from dataloader.pipeline.planner import Planner
-from dataloader.pipeline.spec import Batching, Pipeline
+from dataloader.pipeline.spec import Batching, Pipeline, Spec
 from dataloader.torch import collate
 from dataloader.torch.fetching import Job
 from dataloader.torch.maker import TorchMaker
 from dataloader.torch.requests import Requests
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
-from dataloader.transport.messages import Settings
+from dataloader.transport.messages import Settings, WorkerHello
 from dataloader.workers import system
 from dataloader.workers.pool import Child, Pool
+from dataloader.workers.worker import run_worker
 
 GRACE = 5  # seconds that workers get to finish a batch when they are stopped, as in torch
 OWNER_CHECK = 0.5
@@ -64,47 +64,88 @@ class RequestPlanner(Planner):
 
 
 class TorchPool(Pool):
-    _maker: TorchMaker
+    """It lives in the trainer: a process of its own would add a third fork to torch's two."""
 
-    def _work(self, child: Child) -> None:
+    _max_false_starts = 3
+
+    def __init__(self, address: Address, spec: Spec, requests: Requests, context: Any) -> None:
+        super().__init__(address, 0, "torch")
+        self._maker, self._requests, self._context = TorchMaker(spec), requests, context
+        self._processes: dict[int, Any] = {}
+        self._job: Job | None = None
+
+    def employ(self, job: Job | None, lanes: range = range(0)) -> None:
+        """Start a worker for each lane. With none, the workers leave in their own time."""
+        self._job, self._lanes, self._size, self._false_starts = job, lanes, len(lanes), 0
+        self.tend()
+
+    def close(self) -> None:
+        self.employ(None)
+        deadline = time.monotonic() + GRACE
+        for process in self._processes.values():
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.join()
+        self._reap()
+        self._link.close()
+
+    def _start(self, child: Child) -> int:
         assert child.lane is not None
-        system.handle(system.JOB_SIGNALS)
-        # As in any multiprocessing child: a dataset's queues and manager proxies rely on it.
-        process.BaseProcess._after_fork()  # type: ignore[attr-defined]
-        child.trail.note("worker_init_fn")
-        self._maker.begin(self._lanes.index(child.lane))
-        child.trail.end()
-        super()._work(child)
-        util._run_finalizers()  # type: ignore[attr-defined]
+        work = self._job, self._requests, self._lanes.index(child.lane)
+        arguments = self._address, self._link.id, child, self._maker, work
+        process = start(self._context, _work, *arguments)
+        self._processes[process.pid] = process
+        return int(process.pid)
 
-    def stop(self) -> None:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(GRACE)
-        super().stop()
+    def _status(self, pid: int) -> int | None:
+        if (code := self._processes[pid].exitcode) is None:
+            return None
+        self._processes.pop(pid).close()
+        return int(-code if code < 0 else code << 8)  # as waitpid gives it
 
 
-def run_coordinator(address: Address, workers: int) -> None:
-    _settle("coordinator", address.remove)
+def start(context: Any, run: Callable[..., None], *arguments: Any) -> Any:
+    process = context.Process(target=run, args=arguments, daemon=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # ZeroMQ's threads hold nothing we use
+        process.start()
+    return process
+
+
+def coordinate(address: Address, workers: int) -> None:
+    _settle("coordinator", tidy=address.remove)
+    _drop_descriptors()
     settings = Settings(workers, task_timeout=math.inf, bound=True)  # torch waits for ever too
     Server(address, Bundle.freeze(pipeline(workers), settings), RequestPlanner()).run()
 
 
-def run_pool(address: Address, spec: Any, job: Job, requests: Requests, lanes: range) -> None:
-    _settle("pool", lambda: None)
+def _drop_descriptors() -> None:
+    """Or the pipes and locked files that the trainer closes would stay open between epochs."""
+    trainer = multiprocessing.parent_process()
+    assert trainer
+    with open(os.devnull, "r+b") as null:
+        for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, trainer.sentinel}:
+            os.dup2(null.fileno(), fd)  # not closed: inherited objects would write to its next user
+
+
+def _work(address: Address, pool: bytes, child: Child, maker: TorchMaker, work: Any) -> None:
+    _settle("worker", dismissed=lambda: child.trail.dismissed)
     torch.set_num_threads(1)
     collate.install()
     system.keep_freed_memory()
-    pool = TorchPool(address, len(lanes), "torch", TorchMaker(spec, job, requests), lanes)
-    system.handle((signal.SIGTERM,), pool.stop)
-    pool.run()
+    child.trail.note("worker_init_fn")
+    maker.begin(*work)
+    child.trail.end()
+    run_worker(address, child.id, WorkerHello(pool, child.lane), maker, child.trail)
 
 
-def _settle(role: str, tidy: Callable[[], None]) -> None:
-    """Outlive the job's signals, but not the trainer."""
+def _settle(
+    role: str, tidy: Callable[[], None] = lambda: None, dismissed: Callable[[], bool] = bool
+) -> None:
+    """Outlive the job's signals, but neither the trainer nor a dismissal."""
     gc.freeze()  # a collection writes to every object, which would copy the trainer's pages
     signal.set_wakeup_fd(-1)
-    system.handle(tuple(number for number in system.JOB_SIGNALS if number != signal.SIGTERM))
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    system.handle(system.JOB_SIGNALS)
     system.name_process(role)
     system.allow_many_files()
     parent, trainer = os.getppid(), multiprocessing.parent_process()
@@ -112,10 +153,10 @@ def _settle(role: str, tidy: Callable[[], None]) -> None:
 
     def watch() -> None:
         # The kernel's own signal would come when the thread that started us ends.
-        while os.getppid() == parent and trainer.is_alive():
+        while os.getppid() == parent and trainer.is_alive() and not dismissed():
             time.sleep(OWNER_CHECK)
+        time.sleep(GRACE if dismissed() else 0)
         tidy()
-        sys.stdout.flush()
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()

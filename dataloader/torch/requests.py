@@ -29,7 +29,7 @@ class Requests:
         self._freed = self.end = workers * NOTE
 
     def __reduce__(self) -> Any:
-        return Requests, (self._workers, DupFd(self._fd))  # for a pool that is spawned
+        return Requests, (self._workers, DupFd(self._fd))  # for a worker that is spawned
 
     def append(self, request: Request) -> int:
         offset = self.end

@@ -1,17 +1,18 @@
-"""A loader's private service: a coordinator that lasts, and a pool for each set of workers."""
+"""A loader's private service: a coordinator and a pool that last, and workers that come and go."""
 
 import logging
 import os
 import secrets
 import signal
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing import util
 from typing import Any
 
 from dataloader.client.feeds import ServiceFeed
 from dataloader.client.queue import Queue
+from dataloader.errors import ServiceError
 from dataloader.pipeline.cuts import Cut, Cutter, Position, Step
 from dataloader.torch import processes
 from dataloader.torch.fetching import Job
@@ -64,80 +65,58 @@ class Feed(ServiceFeed):
 
 class Service:
     def __init__(self, workers: int, ordered: bool, context: Any) -> None:
-        self.arguments = workers, ordered, context
-        self.lanes = range(-workers, 0)  # each pool gets new ones, so an old one gets no task
+        self.arguments, self.owner = (workers, ordered, context), os.getpid()
+        self.lanes = range(-workers, 0)  # new workers get new ones, so those leaving get no task
         self.queue, self.requests = RequestQueue(workers, ordered), Requests(workers)
         self.restarts = 0
-        self._spec, self._context = processes.pipeline(workers).spec, context
         self._address = Address.parse(f"torch-{os.getpid()}-{secrets.token_hex(4)}")
-        self._running: dict[str, Any] = {}
-        self._leaving: list[Any] = []
-        self._job: Job | None = None
         self._feed: Feed | None = None
-        self._resources = ExitStack()
-        self._resources.callback(self.requests.close)
-        self._resources.callback(self._address.remove)
-        self._resources.callback(_end, self._running, self._leaving)
-        self.owner = os.getpid()
-        self.close = weakref.finalize(self, _close, self._resources, self.owner)
-        self._start("coordinator")
+        self._resources = resources = ExitStack()
+        # Unlike weakref's, it runs before multiprocessing waits for its children at exit.
+        self._close = util.Finalize(self, resources.close, exitpriority=10)
+        resources.callback(self.requests.close)
+        resources.callback(self._address.remove)
+        self._start_coordinator()
+        spec = processes.pipeline(workers).spec
+        self._pool = processes.TorchPool(self._address, spec, self.requests, context)
+        resources.callback(self._pool.close)
+
+    def _start_coordinator(self) -> None:
+        workers, _, context = self.arguments
+        self._coordinator = processes.start(context, processes.coordinate, self._address, workers)
+        self._resources.callback(self._coordinator.join)
+        self._resources.callback(self._coordinator.kill)
 
     @property
     def feed(self) -> Feed:
+        """Made last, so that the workers start while the coordinator does."""
         if self._feed is None:
-            hello, service = ClientHello("", 1, None, NO_BYTE_BOUND, [], []), weakref.proxy(self)
-            self._feed = Feed(self._address, hello, None, self._resources, lambda: service.revive())
+            hello, this = ClientHello("", 1, None, NO_BYTE_BOUND, [], []), weakref.proxy(self)
+            self._feed = Feed(self._address, hello, None, self._resources, lambda: this._revive())
         return self._feed
 
-    def start_pool(self, job: Job) -> None:
-        self._job, self.lanes = job, range(self.lanes.stop, self.lanes.stop + job.workers)
-        self._start("pool")
-        self._leaving[:] = [pool for pool in self._leaving if pool.is_alive()]
+    def start_workers(self, job: Job) -> None:
+        self.lanes = range(self.lanes.stop, self.lanes.stop + job.workers)
+        self._pool.employ(job, self.lanes)
 
-    def stop_pool(self) -> None:
-        """Its workers leave in their own time."""
-        if os.getpid() == self.owner and (pool := self._running.pop("pool", None)):
-            pool.terminate()
-            self._leaving.append(pool)
-        self._job = None
+    def stop_workers(self) -> None:
+        self.queue.clear()
+        if self.alive:
+            self._pool.employ(None)
 
-    def _start(self, role: str) -> None:
-        run: Any = processes.run_coordinator
-        arguments: Any = self._address, len(self.lanes)
-        if role == "pool":
-            run = processes.run_pool
-            arguments = self._address, self._spec, self._job, self.requests, self.lanes
-        process = self._context.Process(target=run, args=arguments, daemon=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about ZeroMQ's threads
-            process.start()
-        self._running[role] = process
+    @property
+    def alive(self) -> bool:
+        """Whether it belongs to this process, and has not been closed."""
+        return bool(self._close.still_active()) and self.owner == os.getpid()
 
-    def revive(self) -> None:
-        for role, process in list(self._running.items()):
-            if (code := process.exitcode) is None:
-                continue
+    def _revive(self) -> None:
+        try:
+            self._pool.tend()
+        except ServiceError as error:
+            raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from None
+        if (code := self._coordinator.exitcode) is not None:
             self.restarts += 1
-            if code not in (0, -signal.SIGKILL, -signal.SIGTERM) or self.restarts > MAX_RESTARTS:
-                raise RuntimeError(
-                    f"DataLoader workers exited unexpectedly: their {role} (pid {process.pid}) "
-                    f"ended with status {code}, and cannot be replaced"
-                )
-            log.warning("the %s was killed; it is being replaced", role)
-            self._start(role)
-
-
-def _end(running: dict[str, Any], leaving: list[Any]) -> None:
-    if pool := running.pop("pool", None):
-        pool.terminate()
-        leaving.append(pool)
-    for pool in leaving:
-        pool.join(processes.GRACE)
-    for process in (*leaving, *running.values()):
-        process.kill()
-        process.join()
-
-
-def _close(resources: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
-        resources.close()
+            if code != -signal.SIGKILL or self.restarts > MAX_RESTARTS:
+                raise RuntimeError(f"the DataLoader's coordinator ended with status {code}")
+            log.warning("the coordinator was killed; it is being replaced")
+            self._start_coordinator()

@@ -1,0 +1,304 @@
+"""What the drop-in adds to torch's loader, and the life of its processes."""
+
+import io
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import dataloader as dl
+from dataloader.torch import DataLoader, requests
+from tests.support import Gate, Tally, descendants, gone, script, slabs, until
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def noise():
+    return random.random() + np.random.random() + torch.rand(()).item()
+
+
+class Noisy(data.Dataset):
+    def __init__(self, size=24, hook=lambda indices: None):
+        self.size, self.hook = size, hook
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.hook([index])
+        return index, noise()
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, size=24, hook=lambda indices: None):
+        self.size, self.hook = size, hook
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        for index in range(info.id if info else 0, self.size, info.num_workers if info else 1):
+            self.hook([index])
+            yield index, noise()
+
+
+def rows(batches):
+    return [row for batch in batches for row in zip(*(f.tolist() for f in batch), strict=True)]
+
+
+def seeded(dataset, **options):
+    shuffle = not isinstance(dataset, data.IterableDataset)
+    options = {"num_workers": 2, "generator": torch.Generator().manual_seed(0)} | options
+    return DataLoader(dataset, 2, shuffle, **options)
+
+
+def test_draws_do_not_depend_on_the_workers():
+    inline, one, three = (rows(seeded(Noisy(), num_workers=n)) for n in (0, 1, 3))
+    assert inline == one == three
+    assert len({draw for _, draw in inline}) == 24
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_changes_between_epochs(persistent):
+    dataset, lock = Noisy(4), threading.Lock()
+    dataset.hook = lambda _: lock.locked()  # it cannot be pickled
+    dataset = data.Subset(dataset, [0, 1])
+    loader = DataLoader(dataset, num_workers=2, persistent_workers=persistent)
+    assert [index for index, _ in rows(loader)] == [0, 1]
+    coordinator = descendants("coordinator")
+    dataset.indices = [3, 2]
+    assert [index for index, _ in rows(loader)] == ([0, 1] if persistent else [3, 2])
+    assert descendants("coordinator") == coordinator
+
+
+def test_a_pipe_can_be_closed_between_epochs():
+    reader, writer = os.pipe()
+    loader = DataLoader([1], num_workers=1)
+    list(loader)
+    os.close(writer)
+    with open(reader) as pipe:
+        assert pipe.read() == ""
+
+
+def test_two_iterators_at_once():
+    loader = DataLoader(range(6), 2, num_workers=1)
+    assert [a.tolist() + b.tolist() for a, b in zip(loader, loader, strict=True)][2] == [4, 5, 4, 5]
+
+
+def test_an_exception_keeps_its_type_and_place():
+    loader = DataLoader({0: 0, 2: 2}, None, sampler=range(3), num_workers=2)
+    batches = iter(loader)
+    assert next(batches) == 0
+    with pytest.raises(KeyError, match="Caught KeyError in DataLoader worker process 1"):
+        next(batches)
+    assert list(batches) == [2]
+
+
+def test_failures_outside_the_dataset():
+    with pytest.raises(ZeroDivisionError):
+        list(DataLoader([1], num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+    with pytest.raises(Exception, match="pickle"):
+        list(DataLoader([1], num_workers=1, collate_fn=lambda _: threading.Lock()))
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: os._exit(3)))
+
+
+def test_timeout(tmp_path):
+    gate = Gate(tmp_path, 0)
+    batches = iter(DataLoader(Noisy(2, gate), num_workers=1, timeout=0.2))
+    with pytest.raises(RuntimeError, match=r"timed out after 0\.2 seconds"):
+        next(batches)
+    gate.open()
+
+
+@pytest.mark.parametrize("kind", [Noisy, Stream])
+@pytest.mark.parametrize("victim", ["worker", "coordinator"])
+def test_a_kill_changes_nothing(tmp_path, kind, victim):
+    calm = seeded(kind(400), persistent_workers=True)
+    expected = [rows(calm), rows(calm)]
+    del calm
+    gate, second = Gate(tmp_path, expected[1][301][0]), tmp_path / "second"
+    loader = seeded(kind(400, lambda i: second.exists() and gate(i)), persistent_workers=True)
+    assert rows(loader) == expected[0]
+    second.touch()
+
+    def kill():
+        worker = gate.waiting()
+        (worker if victim == "worker" else descendants("coordinator")[0]).kill()
+        gate.open()
+
+    (killer := threading.Thread(target=kill)).start()
+    assert rows(loader) == expected[1]
+    killer.join()
+
+
+def test_a_sample_that_always_kills_is_named():
+    dataset = Noisy(4, lambda indices: indices == [2] and os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError, match=r"indices \[2\].*SIGKILL"):
+        list(DataLoader(dataset, num_workers=1))
+
+
+def test_out_of_order_passes_a_slow_batch_and_resumes(tmp_path):
+    gate = Gate(tmp_path, 0)
+    loader = DataLoader(Noisy(40, gate), num_workers=2, in_order=False, prefetch_factor=2)
+    batches = iter(loader)
+    early, state = rows(itertools.islice(batches, 20)), loader.state_dict()
+    gate.open()
+    rest = sorted(rows(batches))
+    assert sorted(index for index, _ in early + rest) == list(range(40))
+    loader.load_state_dict(state)
+    assert sorted(rows(loader)) == rest
+
+
+def test_a_stream_that_does_not_shard_itself_warns():
+    class Whole(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(2))
+
+    with pytest.warns(UserWarning, match="samples repeat"):
+        assert list(DataLoader(Whole(), None, num_workers=2)) == [0, 0, 1, 1]
+
+
+def test_kept_batches_stay_whole_and_cost_no_descriptor():
+    dataset = [np.full(20_000, i, np.float32) for i in range(120)]
+    batches = iter(DataLoader(dataset, 2, num_workers=2))
+    kept, before = [next(batches), next(batches)], psutil.Process().num_fds()
+    maps = psutil.Process().memory_maps(grouped=False)
+    spans = [[int(n, 16) for n in m.addr.split("-")] for m in maps if "dataloader-slab" in m.path]
+    assert any(start <= kept[0].data_ptr() < stop for start, stop in spans)
+    kept += itertools.islice(batches, 57)
+    assert psutil.Process().num_fds() <= before
+    assert len(slabs()) < 57
+    assert np.array_equal(torch.cat(kept), dataset[:118])
+
+
+def test_manager_proxies_work_in_workers():
+    with multiprocessing.Manager() as manager:
+        shared = manager.list(range(60))
+        assert list(DataLoader(shared, None, num_workers=2)) == list(range(60))
+
+
+def test_spawned_workers():
+    loader = DataLoader(range(4), 2, num_workers=1, multiprocessing_context="spawn")
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+def test_used_requests_are_freed(monkeypatch):
+    monkeypatch.setattr(requests, "FREED_BY", 1 << 16)
+    sampler = ("x" * 5000 + str(number) for number in range(300))
+    batches = iter(DataLoader(Echo(), None, sampler=sampler, num_workers=1))
+    assert list(itertools.islice(batches, 299)) == list(range(299))
+    assert os.fstat(batches._service.requests._fd).st_blocks * 512 < 300 * 5000 / 4
+
+
+class Echo(data.Dataset):
+    def __getitem__(self, key):
+        return int(key.lstrip("x"))
+
+
+def stored(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("kind", [Noisy, Stream])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_resume_at_every_kind_of_position(kind, workers, persistent):
+    options = {"num_workers": workers, "persistent_workers": persistent}
+    loader, seen, states = seeded(kind(10), **options), [], []
+    for epoch in range(3):
+        for number, batch in enumerate(loader):
+            seen += rows([batch])
+            if epoch == 1 and (number == 2 or len(seen) == 20):
+                states.append((len(seen), stored(loader.state_dict())))
+        if epoch == 1 and not (kind is Stream and persistent):
+            states.append((len(seen), stored(loader.state_dict())))
+    for done, state in states:
+        resumed = seeded(kind(10), generator=torch.Generator().manual_seed(5), **options)
+        resumed.load_state_dict(state)
+        iter(resumed)  # an iterator that is never used must not use the state up
+        got = rows(resumed) + (rows(resumed) if done < 20 else [])
+        if kind is Stream and not workers and done == 20:  # it draws from the trainer's generators
+            assert [index for index, _ in got] == list(range(10))
+        else:
+            assert got == seen[done:]
+
+
+def test_resume_reads_no_skipped_sample_at_any_worker_count(tmp_path):
+    loader = DataLoader(Noisy(), 2, shuffle=True, num_workers=2)
+    batches = iter(loader)
+    rows(itertools.islice(batches, 5))
+    state, rest, tally = loader.state_dict(), rows(batches), Tally(tmp_path)
+    resumed = DataLoader(Noisy(24, tally), 2, shuffle=True, num_workers=1)
+    resumed.load_state_dict(state)
+    before = torch.manual_seed(9).get_state()
+    assert rows(resumed) == rest
+    assert [index for _, index in tally.reads()] == [index for index, _ in rest]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+class Counter(data.IterableDataset):
+    """It resumes by its own state, as a dataset or as a sampler."""
+
+    def __init__(self):
+        self.at = 0
+
+    def __iter__(self):
+        while self.at < 12:
+            self.at += 1
+            yield self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@pytest.mark.parametrize("role", ["dataset", "sampler"])
+def test_stateful_parts_are_restored(role):
+    def make(at):
+        (counter := Counter()).at = at
+        if role == "dataset":
+            return DataLoader(counter, 2, num_workers=1)
+        return DataLoader(range(12), 2, sampler=counter, num_workers=1)
+
+    batches = iter(loader := make(0))
+    next(batches)
+    (resumed := make(99)).load_state_dict(loader.state_dict())
+    assert torch.cat(list(resumed)).tolist() == list(range(2, 12))
+
+
+def test_a_wrong_state_is_refused():
+    with pytest.raises(dl.ConfigError, match="batch_size=2, but this loader has 3"):
+        DataLoader([1], 3).load_state_dict(DataLoader([1], 2).state_dict())
+    with pytest.raises(dl.ConfigError, match="state_dict"):
+        DataLoader([1]).load_state_dict({"epoch": 1})
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_nothing_outlives_the_trainer(ending):
+    source = """
+        assert "torch" not in sys.modules
+        from dataloader.torch import DataLoader
+        batches = iter(DataLoader(range(99), num_workers=1))
+        print(next(batches).item())
+        input()
+    """
+    with script(source) as trainer:
+        assert trainer.stdout.readline() == "0\n"
+        children = descendants(root=trainer.pid)
+        assert len(children) == 2
+        if ending == "kill":
+            trainer.kill()
+        else:
+            trainer.communicate("\n")
+            assert trainer.returncode == 0
+        until(lambda: gone(children))
+    assert not list(dl.transport.address.private_folder().glob(f"torch-{trainer.pid}-*"))
