@@ -112,6 +112,8 @@ class Arena:
         if kind is Example and self._exact:
             return _extension(_EXAMPLE, self._pack(dict(value)))
         if not self._exact:
+            if isinstance(value, bytes):
+                return bytes(value)
             if isinstance(value, Mapping):
                 return dict(value)
             if isinstance(value, list | tuple) and kind is not Ragged:

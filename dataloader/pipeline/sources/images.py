@@ -4,7 +4,6 @@ import logging
 import os
 import zlib
 from array import array
-from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,8 +16,12 @@ from dataloader.pipeline.sources.arrays import checked
 
 log = logging.getLogger("dataloader")
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-# The id, length and path of the latest files read. Plain bytes cannot carry their own path.
-_recent: deque[tuple[int, int, str]] = deque(maxlen=8192)
+
+
+class FileBytes(bytes):
+    """A file's contents, which a later stage's error can name. A trainer gets plain bytes."""
+
+    path: str
 
 
 @register("image_folder")
@@ -109,15 +112,8 @@ def _listing(folder: str) -> tuple[list[str], list[str]]:
     return folders, images
 
 
-def _read(path: str) -> bytes:
+def _read(path: str) -> FileBytes:
     with open(path, "rb", buffering=0) as file:
-        data = file.readall()
-    _recent.append((id(data), len(data), path))
+        data = FileBytes(file.readall())
+    data.path = path
     return data
-
-
-def path_of(data: bytes) -> str | None:
-    """The file that this very object was lately read from, for a later stage's error."""
-    # The newest entry, since ids are reused. A sample that fails is read again by itself.
-    mark = id(data), len(data)
-    return next((entry[2] for entry in reversed(_recent.copy()) if entry[:2] == mark), None)

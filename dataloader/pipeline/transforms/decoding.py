@@ -11,7 +11,7 @@ from dataloader.pipeline import fields
 from dataloader.pipeline.batch import Array
 from dataloader.pipeline.context import empty
 from dataloader.pipeline.registry import register
-from dataloader.pipeline.sources.images import path_of
+from dataloader.pipeline.sources.images import FileBytes
 from dataloader.pipeline.stages import TensorTransform
 from dataloader.pipeline.transforms.pictures import ENCODED, Picture, library
 
@@ -74,8 +74,8 @@ class ImageTransform(TensorTransform):
         try:
             return self._change(Picture(image, self.orient, self.max_pixels))
         except ValueError as error:
-            if isinstance(image, bytes) and (path := path_of(image)):
-                error.args = (f"{path!r}: {error}",)
+            if isinstance(image, FileBytes):
+                error.args = (f"{image.path!r}: {error}",)
             raise
 
 

@@ -167,11 +167,10 @@ class RandomHorizontalFlip(ImageTransform):
         pixels = picture.whole()
         if rng().random() >= self.p:
             return pixels
-        # Five times as fast as copying `pixels[:, ::-1]`, which numpy does three bytes at a time.
-        pillow = library("PIL.Image")
-        image = pillow.frombytes("RGB", pixels.shape[1::-1], np.ascontiguousarray(pixels))
-        flipped = image.transpose(pillow.Transpose.FLIP_LEFT_RIGHT).tobytes()
-        return np.frombuffer(flipped, np.uint8).reshape(pixels.shape)
+        flipped = np.empty(pixels.shape, np.uint8)
+        for channel in range(3):  # in one step, numpy would copy three bytes at a time
+            flipped[:, :, channel] = pixels[:, ::-1, channel]
+        return flipped
 
 
 @register("channels_first")
