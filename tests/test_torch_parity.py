@@ -196,7 +196,7 @@ def test_whatever_a_collate_function_returns():
         {"num_workers": -1},
         {"timeout": 1},
         {"prefetch_factor": 2},
-        {"num_workers": 1, "prefetch_factor": 0},
+        {"num_workers": 1, "prefetch_factor": -1},
         {"persistent_workers": True},
         {"shuffle": True, "sampler": [0]},
         {"batch_size": None, "drop_last": True},

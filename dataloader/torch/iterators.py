@@ -145,11 +145,13 @@ class Parallel(Iterator):
             raise AssertionError(
                 "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
             )
-        self._in_order = loader.in_order
+        self._in_order, self._first_seed = loader.in_order, self._shared_seed
         self._service: Service | None = None
 
     def begin(self, loader: Any, progress: Progress) -> None:
         super().begin(loader, progress)
+        if not progress.epoch:  # torch draws a datapipe's seed again after starting its workers
+            self._shared_seed = self._first_seed
         self._service = service = self._service or self._start(loader)
         self._asked: dict[Cut, tuple[int, int]] = {}  # each one's worker and number
         self._loads = [0] * self._slots

@@ -41,7 +41,7 @@ class TorchMaker(Maker):
         self._job, self._requests, self._slot = job, requests, slot
         seed = job.start.seed + slot
         random.seed(seed)
-        torch.manual_seed(seed)
+        _seed_torch(seed)
         np.random.seed(worker._generate_state(job.start.seed, slot))  # type: ignore[no-untyped-call]
         self._seed_datapipe(job.shared_seed)
         info = worker.WorkerInfo(id=slot, num_workers=job.workers, seed=seed, dataset=job.dataset)
@@ -121,3 +121,10 @@ class TorchMaker(Maker):
                 error.exc_type = kind
                 break
         return error
+
+
+def _seed_torch(seed: int) -> None:
+    """It formats the stack for each kind of device, which was half of a short epoch's work."""
+    limit, sys.tracebacklimit = vars(sys).get("tracebacklimit"), 0
+    torch.manual_seed(seed)
+    sys.tracebacklimit = limit
