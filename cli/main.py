@@ -1,6 +1,7 @@
 """The commands. Each parses its options and makes one call into the library."""
 
 import logging
+import os
 import signal
 import sys
 from pathlib import Path
@@ -12,12 +13,19 @@ import dataloader as dl
 from dataloader.cli import config, listing
 from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
+from dataloader.transport.keys import write_key
 from dataloader.workers.pool import run_pool
 
 log = logging.getLogger("dataloader")
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
-ADDRESS_HELP = "A name such as train, or ipc://PATH."
+ADDRESS_HELP = "A name such as train, ipc://PATH or tcp://HOST:PORT."
 ADDRESS_DEFAULT = "$DATALOADER_ADDRESS, or the name default"
+key_option = click.option(
+    "--key", metavar="FILE", help="For tcp:// addresses. Default: $DATALOADER_KEY."
+)
+connect_option = click.option(
+    "--connect", metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: {ADDRESS_DEFAULT}."
+)
 
 
 class Commands(click.Group):
@@ -62,14 +70,21 @@ def main() -> None:
     metavar="N",
     help="Workers to start here; 0 leaves it to `dataloader worker`. Default: CONFIG's, or auto.",
 )
-def serve(file: Path, bind: str | None, workers: int | str | None) -> None:
+@key_option
+def serve(file: Path, bind: str | None, key: str | None, workers: int | str | None) -> None:
     """Serve the pipeline in the TOML file CONFIG until interrupted."""
     for number in STOP_SIGNALS:
         signal.signal(number, _leave)
-    address = Address.parse(bind).text  # now, while a relative path starts at the user's folder
+    # Now, while relative paths start at the user's folder.
+    explicit_key, key = key, key or os.environ.get("DATALOADER_KEY")
+    key = key and os.path.abspath(os.path.expanduser(key))
+    given = bind or os.environ.get("DATALOADER_ADDRESS") or "default"
+    address = given if given.startswith("tcp://") else Address.parse(bind).text
     with config.load(file) as keywords:
         if bind is not None or "bind" not in keywords:
             keywords["bind"] = address
+        if key and (explicit_key or "key" not in keywords):
+            keywords["key"] = key
         if workers is not None:
             keywords["workers"] = workers
         service = dl.serve(**keywords)
@@ -85,7 +100,8 @@ def _leave(*_: object) -> NoReturn:
 
 
 @main.command()
-@click.option("--connect", metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: {ADDRESS_DEFAULT}.")
+@connect_option
+@key_option
 @click.option(
     "-n",
     "--workers",
@@ -95,9 +111,35 @@ def _leave(*_: object) -> NoReturn:
     help="Workers to start. Default: auto, from the cores that this process may use.",
 )
 @click.option("--name", metavar="NAME", help="The pool's name. Default: host name and process id.")
-def worker(connect: str | None, workers: int | str, name: str | None) -> None:
+@click.option(
+    "--bind",
+    metavar="HOST[:PORT]",
+    help="The data port, for clients on other hosts. "
+    "Default: a free port on the interface that leads to the service.",
+)
+@click.option(
+    "--advertise",
+    metavar="HOST[:PORT]",
+    help="Where clients dial the data port, if not where it is bound.",
+)
+def worker(
+    connect: str | None,
+    key: str | None,
+    workers: int | str,
+    name: str | None,
+    bind: str | None,
+    advertise: str | None,
+) -> None:
     """Add a pool of workers to a service until interrupted."""
-    run_pool(connect, workers, name)
+    run_pool(connect, workers, name, key, bind, advertise)
+
+
+@main.command()
+@click.argument("file", type=click.Path(readable=False, path_type=Path))
+def keygen(file: Path) -> None:
+    """Write a new key to FILE. Every host of a TCP service needs a copy."""
+    write_key(file)
+    log.info("wrote %s; keep it as secret as a password", file)
 
 
 @main.command("list")

@@ -32,8 +32,9 @@ MAX_CRASHES = 3  # in a minute. Kills from outside are not counted
 
 
 class Keeper:
-    def __init__(self, address: Address, bundle: Bundle, lifeline: int) -> None:
+    def __init__(self, address: Address, bundle: Bundle, lifeline: int, claim: int) -> None:
         self._address, self._bundle, self._lifeline = address, bundle, lifeline
+        self._claim = claim  # a TCP service's listener, or a local one's lock
         self._children: dict[int, tuple[str, Callable[[], None]]] = {}
         self._crashes: deque[float] = deque(maxlen=MAX_CRASHES)
         self._announced = mmap.mmap(-1, 1)  # shared: a coordinator may die before it says so
@@ -56,10 +57,10 @@ class Keeper:
         finally:
             for pid in self._children:
                 _kill_group(pid)
-            self._address.remove()
+            self._address.remove(self._bundle.settings.token)
 
     def _coordinate(self) -> None:
-        server = Server(self._address, self._bundle)
+        server = Server(self._address, self._bundle, listener=self._claim)
         if not self._announced[0]:
             self._tell("\n")
             self._announced[0] = 1
@@ -116,8 +117,8 @@ def _kill_group(leader: int) -> None:
 
 
 def main() -> None:
-    text, owner, level, bundle, lifeline, lock = sys.argv[1:]
-    for fd in (bundle, lifeline, lock):
+    text, key_file, owner, level, bundle, lifeline, claim = sys.argv[1:]
+    for fd in (bundle, lifeline, claim):
         os.set_inheritable(int(fd), False)
     logging.basicConfig(level=logging.WARNING, format="dataloader: %(message)s")
     log.setLevel(int(level))
@@ -127,7 +128,9 @@ def main() -> None:
     system.name_process("keeper")
     system.adopt_orphans()
     system.allow_many_files()
-    Keeper(Address.parse(text), Bundle(int(bundle)), int(lifeline)).run(int(owner))
+    Keeper(Address.parse(text, key_file), Bundle(int(bundle)), int(lifeline), int(claim)).run(
+        int(owner)
+    )
     os._exit(0)  # the owner is waiting, and there is nothing to tidy
 
 

@@ -20,11 +20,12 @@ from dataloader.pipeline.failure import printable
 from dataloader.pipeline.maker import Maker
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
-from dataloader.transport.channel import dial
 from dataloader.transport.host import ONE_THREAD, worker_count
+from dataloader.transport.keys import KeyPath
 from dataloader.transport.sockets import ABSENCE, POLLIN, Link, new_id, wait
 from dataloader.workers import system
+from dataloader.workers.gateway import Gateway
+from dataloader.workers.joining import fetch_bundle
 from dataloader.workers.trail import STACK_SIGNAL, Trail
 from dataloader.workers.worker import run_worker
 
@@ -53,9 +54,12 @@ class Pool:
         name: str,
         maker: Maker | None = None,
         lanes: Sequence[int] = (),
+        bind: str | None = None,
+        advertise: str | None = None,
     ) -> None:
         self._address, self._size, self._name = address, size, name
         self._link = Link(address)
+        self._gateway = Gateway(address, self._link.id, bind, advertise)
         self._children: dict[int, Child] = {}
         self._maker, self._lanes = maker, lanes
         self._settings = m.Settings()
@@ -76,6 +80,7 @@ class Pool:
                 for message in self._link.receive():
                     self._obey(message)
                 self._reap()
+                self._gateway.tend()
                 self._resize()
                 if self._link.connected or not self._maker:
                     seen = time.monotonic()
@@ -86,13 +91,14 @@ class Pool:
             for pid in self._children:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+            self._gateway.close()
             self._link.close(linger=1)
 
     def _obey(self, message: m.ToPeer) -> None:
         match message:
             case m.Greet():
                 self._settings = message.settings
-                self._maker = self._maker or self._load()
+                self._maker = self._maker or self._load(message)
                 if not self._maker:
                     return
                 if message.spec.signature != self._maker.spec.signature:
@@ -101,7 +107,11 @@ class Pool:
                         "start this command again to join it"
                     )
                 running = [child.id for child in self._children.values()]
-                self._link.send(m.PoolHello(self._name, self._size, running))
+                self._link.send(
+                    m.PoolHello(
+                        self._name, self._size, running, self._gateway.open(message.settings)
+                    )
+                )
                 log.info("%d workers joined %s", self._size, self._address.text)
             case m.Scale():
                 self._size = message.workers
@@ -110,22 +120,10 @@ class Pool:
                     if child.id == message.worker and not child.timed_out:
                         self._kill(pid, child)
 
-    def _load(self) -> Maker | None:
-        try:
-            with dial(self._address.door) as door:
-                _, fds, _, _ = socket.recv_fds(door, 1, 1)
-        except TimeoutError:
-            self._link.send(m.Busy())  # so that a frozen coordinator greets us again when it thaws
+    def _load(self, greet: m.Greet) -> Maker | None:
+        if (bundle := fetch_bundle(self._address, greet)) is None:
+            self._link.send(m.Busy())  # so that a coordinator that was frozen greets us again
             return None
-        except (ConnectionError, FileNotFoundError):
-            fds = []
-        except OSError as error:
-            raise ServiceError(f"cannot join {self._address.text}: {error}") from error
-        if not fds:
-            return None  # the coordinator has just died, and the next one will greet us
-        os.set_inheritable(fds[0], False)
-        bundle = Bundle(fds[0])
-        bundle.adopt_paths()
         os.environ.update(ONE_THREAD)
         try:
             maker = Maker(bundle.spec, bundle.load, bundle.settings.threads)
@@ -194,13 +192,26 @@ class Pool:
     def _work(self, child: Child) -> None:
         assert self._maker
         hello = m.WorkerHello(self._link.id, child.lane)
-        run_worker(self._address, child.id, hello, self._maker, child.trail)
+        run_worker(self._address, child.id, hello, self._maker, child.trail, self._gateway.inbox)
 
 
-def run_pool(address: str | None, workers: int | str, name: str | None = None) -> None:
+def run_pool(
+    address: str | None,
+    workers: int | str,
+    name: str | None = None,
+    key: KeyPath | None = None,
+    bind: str | None = None,
+    advertise: str | None = None,
+) -> None:
     """Be a pool until SIGINT or SIGTERM, waiting for the service if it is not there yet."""
-    where = Address.parse(address)
-    pool = Pool(where, worker_count(workers), name or f"{socket.gethostname()}-{os.getpid()}")
+    where = Address.parse(address, key)
+    pool = Pool(
+        where,
+        worker_count(workers),
+        name or f"{socket.gethostname()}-{os.getpid()}",
+        bind=bind,
+        advertise=advertise,
+    )
     system.allow_many_files()
     system.handle((signal.SIGINT, signal.SIGTERM), pool.stop)
     log.info("waiting for the service at %s", where.text)

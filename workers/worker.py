@@ -25,9 +25,12 @@ ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
 class Worker:
-    def __init__(self, maker: Maker, trail: Trail, link: Link, hello: m.WorkerHello) -> None:
+    def __init__(
+        self, maker: Maker, trail: Trail, link: Link, hello: m.WorkerHello, gateway: str
+    ) -> None:
         self._maker, self._trail, self._link, self._hello = maker, trail, link, hello
-        self._outboxes: dict[bytes, Outbox] = {}
+        self._gateway = gateway  # its inbox, over TCP
+        self._outboxes: dict[str, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
         self._spoke = 0.0
         self._memory_limit: int | None = None
@@ -63,13 +66,13 @@ class Worker:
         ready = wait(watched, ORPHAN_CHECK)
         if woken in ready:
             os.read(woken, 64)
-        for client, outbox in list(self._outboxes.items()):
+        for inbox, outbox in list(self._outboxes.items()):
             if outbox.channel.fd in ready:
                 outbox.channel.flush()
                 outbox.collect()
             outbox.trim()
             if outbox.channel.broken:
-                self._outboxes.pop(client).close()
+                self._outboxes.pop(inbox).close()
 
     def _note(self, text: str, index: int | None) -> None:
         self._trail.note(text, index)
@@ -93,11 +96,11 @@ class Worker:
         self._link.send(done)
 
     def _make(self, task: m.Make, done: m.Done, until: float) -> None:
-        outboxes = [box for to in task.recipients if (box := self._outbox(to, done))]
+        outboxes = self._route(task.recipients, done)
         if not outboxes:
             done.made = len(task.orders)
             return
-        first = outboxes[0]
+        first, *others = outboxes
         # The second largest, so that one giant batch does not make the next slabs giant too.
         expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
         slabs: list[Slab] = [first.take(expected * (len(task.orders) - done.made))]
@@ -107,6 +110,7 @@ class Worker:
             return slabs[-1].buffer
 
         arena = Arena(slabs[0].buffer, grow)
+        arena.compact = self._outboxes.get(self._gateway) in outboxes
         batches: list[m.Written] = []
         while orders := task.orders[done.made + len(batches) :]:
             self._trail.begin(orders[0].cut)
@@ -122,33 +126,45 @@ class Worker:
                 break
         if batches:
             # Each client gets bytes of its own, copied before the first can change them.
-            for outbox in outboxes[1:]:
+            for outbox in others:
                 copy = outbox.take(arena.used)
                 copy.buffer[: arena.used] = arena.buffer[: arena.used]
-                outbox.deliver(copy, batches)
-            first.deliver(slabs.pop(), batches)
+                outbox.deliver(copy, batches, outboxes[outbox])
+            first.deliver(slabs.pop(), batches, outboxes[first])
             done.made += len(batches)
             done.nbytes += len(arena.buffer)
         for slab in slabs:
             first.put_back(slab)
 
-    def _outbox(self, to: m.Recipient, done: m.Done) -> Outbox | None:
-        if to.client not in self._outboxes:
+    def _route(self, recipients: list[m.Recipient], done: m.Done) -> dict[Outbox, list[bytes]]:
+        """The outboxes to fill, each with the clients that it serves."""
+        routes: dict[Outbox, list[bytes]] = {}
+        host = self._gateway.rsplit(".", 2)[0]
+        for to in recipients:
+            inbox = to.inbox if to.inbox.startswith(host) else self._gateway
             try:
-                self._outboxes[to.client] = Outbox(to.inbox)
+                outbox = self._outboxes[inbox] = self._outboxes.get(inbox) or Outbox(inbox)
             except (OSError, ValueError):
-                done.unreachable.append(to.client)
-        return self._outboxes.get(to.client)
+                if inbox != self._gateway:  # which is being replaced; the client will ask again
+                    done.unreachable.append(to.client)
+            else:
+                routes.setdefault(outbox, []).append(to.client)
+        return routes
 
 
 def run_worker(
-    address: Address, identity: bytes, hello: m.WorkerHello, maker: Maker, trail: Trail
+    address: Address,
+    identity: bytes,
+    hello: m.WorkerHello,
+    maker: Maker,
+    trail: Trail,
+    gateway: str,
 ) -> None:
     """The life of a forked worker. Once dismissed, it finishes its task and leaves."""
     # A signal to the whole job only wakes it: a live source would be lost if it left.
     system.handle(system.JOB_SIGNALS)
     trail.record_stacks()
-    Worker(maker, trail, Link(address, identity), hello).run()
+    Worker(maker, trail, Link(address, identity), hello, gateway).run()
 
 
 def _private_memory() -> int:

@@ -29,6 +29,7 @@ from dataloader.transport.bundle import Bundle
 from dataloader.transport.codec import Arena
 from dataloader.transport.inbox import Inbox, Loan, Parcel
 from dataloader.transport.packing import run_scan, write_run
+from dataloader.transport.taps import Taps
 
 log = logging.getLogger("dataloader")
 FIRST_REMINDER = 1.0  # seconds without an answer before saying hello again; then it doubles
@@ -64,6 +65,8 @@ class ServiceFeed:
         self.spec = self._greet.spec
         self._inbox = Inbox(address.new_inbox())
         resources.callback(self._inbox.close)
+        self._taps = Taps(address, self._link.id)
+        resources.callback(self._taps.close)
         self._hello = msgspec.structs.replace(hello, inbox=self._inbox.path)
         self._introduced = False
         self._broken = ""
@@ -89,7 +92,8 @@ class ServiceFeed:
 
     def wait(self, queue: Queue, timeout: float | None) -> None:
         began = heard = seen = time.monotonic()
-        reminder, wait = FIRST_REMINDER, 0.0
+        # A batch can take long to cross a network, and a broken connection is noticed anyway.
+        reminder, wait = MAX_REMINDER if self._taps.fds else FIRST_REMINDER, 0.0
         while True:
             if self._receive(queue, wait):
                 heard = time.monotonic()
@@ -117,26 +121,48 @@ class ServiceFeed:
             if timeout and now - began >= timeout:
                 raise WaitTimeout(
                     f"no batch came from {self.address.text} within timeout={timeout:g} s. "
-                    "Check that it has workers; the call can be repeated"
+                    + "".join(
+                        f"The pool at {p} cannot be reached. " for p in self._taps.unreachable()
+                    )
+                    + "Check that it has workers; the call can be repeated"
                 )
             wait = min(WAKE_EVERY, began + (timeout or math.inf) - now)
 
     def _say_hello(self, queue: Queue) -> None:
         self._hello.credits, self._hello.held = queue.summary()
+        self._hello.reach = self._taps.reach() if self.address.port else None
+        self._taps.lost = False
         self._link.send(self._hello)
         self._introduced = True
 
     def _receive(self, queue: Queue, wait: float) -> bool:
         """Put what has come into the queue, and say whether there was a batch."""
         # ZeroMQ's descriptor signals only changes, so the link is drained before each sleep.
-        if self._read_link(queue):
+        news = self._read_link(queue)
+        parcels = list(self._taps.receive())
+        if news or parcels or self._paths_changed():
             wait = 0
-        if parcels := list(self._inbox.receive(wait, self._link.fd)):
+        parcels += self._inbox.receive(wait, [self._link.fd, *self._taps.fds])
+        if parcels:
             self._read_link(queue)  # they may be from another pipeline, whose greeting came first
         if not self._broken:
             for cut, parcel in parcels:
                 queue.answer(cut, parcel)
+            if self._paths_changed():
+                self._report_paths(queue)
         return bool(parcels)
+
+    def _paths_changed(self) -> bool:
+        return self._hello.reach is not None and (
+            self._taps.lost or self._hello.reach != self._taps.reach()
+        )
+
+    def _report_paths(self, queue: Queue) -> None:
+        if self._taps.lost:
+            self._say_hello(queue)  # which asks again for what has not come
+        else:
+            self._hello.reach = self._taps.reach()
+            self._link.send(m.Reach(self._hello.reach))
 
     def _read_link(self, queue: Queue) -> bool:
         messages = list(self._link.receive())
@@ -146,6 +172,8 @@ class ServiceFeed:
             match message:
                 case m.Pace():
                     queue.pace = message
+                case m.Pools():
+                    self._taps.follow(message.data_ports)
                 case m.Refused():
                     queue.answer(message.cut, message.failure)
                 case Length():

@@ -28,6 +28,7 @@ from dataloader.pipeline.spec import Batching, Pipeline, Spec
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import worker_count
+from dataloader.transport.keys import KeyPath
 from dataloader.transport.packing import read_batch
 
 log = logging.getLogger("dataloader")
@@ -341,6 +342,7 @@ def _close(resources: ExitStack, owner: int) -> None:
 
 def connect(
     address: str | None = None,
+    key: KeyPath | None = None,
     *,
     rank: int | None = None,
     world_size: int | None = None,
@@ -361,7 +363,7 @@ def connect(
     loader = Loader.__new__(Loader)
     loader._prepare(reading)
     with ExitStack() as resources:
-        loader._feed = ServiceFeed(Address.parse(address), reading.hello(), timeout, resources)
+        loader._feed = ServiceFeed(Address.parse(address, key), reading.hello(), timeout, resources)
         loader._resources.push(resources.pop_all())
     loader._spec = loader._feed.spec
     return loader

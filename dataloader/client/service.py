@@ -2,15 +2,17 @@
 
 import logging
 import os
+import secrets
 import select
 import socket
 import subprocess
 import sys
-import time
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self, get_args
+
+import msgspec
 
 from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
 from dataloader.pipeline.cuts import LastBatch
@@ -20,6 +22,7 @@ from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import ONE_THREAD, worker_count
+from dataloader.transport.keys import KeyPath
 from dataloader.transport.sockets import ABSENCE, Link
 
 CLOSE_WAIT = 10
@@ -30,16 +33,22 @@ class Service:
     """A running coordinator, and its own pool if it has one. `serve` makes it."""
 
     def __init__(self, pipeline: Pipeline, settings: m.Settings, address: Address) -> None:
-        self._address, self._reason = address, ""
         with ExitStack() as passed:
+            if address.port:
+                where = {"host": address.path, "interface": address.port.host}
+                settings = msgspec.structs.replace(settings, token=secrets.token_hex(4), **where)
             bundle = Bundle.freeze(pipeline, settings)
             passed.callback(bundle.close)
-            lock = address.lock()
-            passed.callback(os.close, lock)
+            address, claim = address.claim()
+            passed.callback(os.close, claim)
+            self._address, self._reason = address, ""
             self._lifeline, theirs = socket.socketpair()
-            fds = bundle.fd, passed.enter_context(theirs).fileno(), lock
+            fds = bundle.fd, passed.enter_context(theirs).fileno(), claim
             level = logging.getLogger("dataloader").getEffectiveLevel()
-            arguments = map(str, (address.text, os.getpid(), level, *fds))
+            arguments = map(
+                str,
+                (address.text, address.key.path if address.key else "", os.getpid(), level, *fds),
+            )
             path = os.pathsep.join([*map(os.path.abspath, sys.path), str(_INSTALLED_IN)])
             self._keeper = subprocess.Popen(
                 [sys.executable, "-uPm", "dataloader.workers.keeper", *arguments],
@@ -106,7 +115,7 @@ def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) ->
     with suppress(subprocess.TimeoutExpired):
         keeper.wait(1)
     keeper.kill()
-    if keeper.wait() != 0:
+    if keeper.wait() != 0 and not address.port:
         with suppress(ServiceError, ConfigError), open(address.lock(), "rb"):
             address.remove()
 
@@ -114,22 +123,14 @@ def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) ->
 def scale(address: Address, workers: int, pool: str | None = None) -> list[str]:
     """Ask a service to resize its pools, and return their names."""
     request = m.Scale(worker_count(whole("workers", workers)), pool)
-    link, deadline = Link(address), time.monotonic() + ABSENCE
-    try:
-        while link.socket.poll(max(0, int((deadline - time.monotonic()) * 1000))):
-            for message in link.receive():
-                if isinstance(message, m.Greet):
-                    link.send(request)
-                elif isinstance(message, m.Scaled) and message.pools:
-                    return message.pools
-                elif isinstance(message, m.Scaled):
-                    raise ServiceError(
-                        f"the service at {address.text} has no pool to scale; "
-                        "start one with `dataloader worker`"
-                    )
-    finally:
-        link.close()
-    raise ServiceError(f"no service answered at {address.text} within {ABSENCE:.0f} s")
+    with closing(Link(address)) as link:
+        pools: list[str] = link.ask(request, m.Scaled, ABSENCE).pools
+    if not pools:
+        which = f"named {pool!r}" if pool else "to scale"
+        raise ServiceError(
+            f"the service at {address.text} has no pool {which}; start one with `dataloader worker`"
+        )
+    return pools
 
 
 def settings_from(
@@ -159,6 +160,7 @@ def serve(
     worker_memory: int | str | None = None,
     last_batch: LastBatch | None = None,
     bind: str | None = None,
+    key: KeyPath | None = None,
 ) -> Service:
     """Start a service for `connect` and `dataloader worker` to join. See `Loader` for arguments.
 
@@ -168,5 +170,5 @@ def serve(
     batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
     settings = settings_from(worker_count(workers), threads, task_timeout, worker_memory)
     check_last_batch(last_batch)
-    address = Address.parse(bind)
+    address = Address.parse(bind, key)
     return Service(batching.build(last_batch), settings, address)

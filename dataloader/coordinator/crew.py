@@ -1,10 +1,10 @@
 """The workers, and which of them should get a task."""
 
 from collections import OrderedDict
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from dataloader.coordinator.pace import Costs
-from dataloader.coordinator.records import Task, Worker
+from dataloader.coordinator.records import Reach, Task, Worker
 from dataloader.transport.messages import Greet
 
 
@@ -67,27 +67,30 @@ class Crew:
         present = len(self.workers)
         return present if present and self._costs.nbytes else max(present, self._own)
 
-    def free(self) -> Worker | None:
+    def free(self, reach: Reach = None) -> Worker | None:
         """The worker with the most room. Until a batch's size is known, each gets only one."""
         idle, single = self._room
-        return next(iter(idle or (single if self._costs.nbytes else ())), None)
+        roomy = chain(idle, single if self._costs.nbytes else ())
+        return next((worker for worker in roomy if worker.within(reach)), None)
 
-    def reader(self, lane: int) -> Worker | None:
+    def reader(self, lane: int, reach: Reach = None) -> Worker | None:
         """The worker for a lane's next task: one that has it open, unless another is worth it."""
         assert self._lanes
         if self._binds:
             return self.bound.get(lane)
         readers = self._readers.setdefault(lane, OrderedDict())
-        best = next((w for w in readers if not w.overdue or self._lanes.live), None)
-        if best and len(best.lanes) > 1 and self._is_covered(lane, best):
+        if self._lanes.live and readers:
+            return next((worker for worker in readers if worker.within(reach)), None)
+        best = next((w for w in readers if not w.overdue and w.within(reach)), None)
+        if best and len(best.lanes) > 1 and self._is_covered(lane, best, reach):
             self._take(lane, best)  # its other lanes need it more
-            return self.reader(lane)
+            return self.reader(lane, reach)
         if best:
             readers.move_to_end(best)  # they take turns
             settled = len(best.lanes) == 1 and not self._laneless
-            if self._lanes.live or settled or not best.tasks:
+            if settled or not best.tasks:
                 return best
-        other = self._least_needed()
+        other = self._least_needed(reach)
         if best is None or other is None:
             return best or (other and self._give(lane, other))
         if len(best.lanes) > 1 and self._duties(other) + 1 < self._duties(best):
@@ -100,20 +103,22 @@ class Crew:
             return self._give(lane, other)
         return best
 
-    def _is_covered(self, lane: int, worker: Worker) -> bool:
+    def _is_covered(self, lane: int, worker: Worker, reach: Reach = None) -> bool:
         """Whether the lane would go on without this worker."""
-        return any(other is not worker and not other.overdue for other in self._readers[lane])
+        return any(
+            w is not worker and not w.overdue and w.within(reach) for w in self._readers[lane]
+        )
 
     def _duties(self, worker: Worker) -> int:
         return sum(not self._is_covered(lane, worker) for lane in worker.lanes)
 
-    def _least_needed(self) -> Worker | None:
-        if spare := next((w for w in self._laneless if not w.overdue), None):
+    def _least_needed(self, reach: Reach) -> Worker | None:
+        if spare := next((w for w in self._laneless if not w.overdue and w.within(reach)), None):
             return spare
         assert self._lanes
         if len(self.workers) > 2 * self._lanes.count:  # too many to search, and they share anyway
-            return self.free()
-        able = (worker for worker in self.workers.values() if not worker.overdue)
+            return self.free(reach)
+        able = (w for w in self.workers.values() if not w.overdue and w.within(reach))
         return min(able, key=self._duties, default=None)
 
     def _give(self, lane: int, worker: Worker) -> Worker:

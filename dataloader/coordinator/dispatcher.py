@@ -6,7 +6,16 @@ from collections.abc import Hashable
 from dataloader.coordinator.crew import Crew
 from dataloader.coordinator.ledger import Ledger
 from dataloader.coordinator.needs import Needs, topic
-from dataloader.coordinator.records import ANSWERED, ATTEMPTS, WAITING, Client, Credit, Send, Task
+from dataloader.coordinator.records import (
+    ANSWERED,
+    ATTEMPTS,
+    WAITING,
+    Client,
+    Credit,
+    Send,
+    Task,
+    Worker,
+)
 from dataloader.pipeline.failure import Failure
 from dataloader.pipeline.orders import Length, Need, Order, Sample
 from dataloader.pipeline.planner import Planner
@@ -24,13 +33,21 @@ class Dispatcher:
         self._ledger, self._crew, self._needs = ledger, crew, needs
         self._task_ids = itertools.count(greet.coordinator)  # so that none is an earlier life's
         self._now, self._binds = 0.0, greet.settings.bound
+        self._stuck = False  # the current client's lane has no reader for it yet
 
     def dispatch(self, now: float) -> None:
         self._now, turns = now, self._ledger.turns
+        passed: dict[Client, None] = {}  # no worker that they can reach has room
         while (turns or self._needs.moving) and self._crew.free():
             client = self._needs.wake() or (turns.popitem(last=False)[0] if turns else None)
-            if client and self._take_turn(client):
-                turns[client] = None
+            if client is None:
+                continue
+            self._stuck = False
+            if not self._crew.free(client.reach) or self._take_turn(client):
+                (passed if self._stuck or not self._crew.free(client.reach) else turns)[client] = (
+                    None
+                )
+        turns.update(passed)
 
     def _take_turn(self, client: Client) -> bool:
         """Start the client's next run; for a stream, one in each lane. True if it may have more."""
@@ -47,10 +64,12 @@ class Dispatcher:
                 return client not in self._needs.waiting
             lane = order.pieces[-1].lane if lanes else None
             if lane not in workers:
-                workers[lane] = self._crew.free() if lane is None else self._crew.reader(lane)
+                workers[lane] = (
+                    self._crew.free(client.reach) if lane is None else self._reader(lane, client)
+                )
             if (worker := workers[lane]) is None:
-                return not self._binds  # a bound lane waits until its worker joins
-            credits = self._ledger.fellows(credit)
+                break
+            credits = self._ledger.fellows(credit, worker)
             deaths = self._ledger.deaths.get(credit.cut, 0)
             # A run has one set of recipients, and a batch that has killed a worker goes alone.
             key = worker, *[each.client for each in credits], credit.cut if deaths else None
@@ -67,6 +86,11 @@ class Dispatcher:
             if deaths and self._binds:
                 runs.clear()  # later batches must not overtake it in an earlier run
         return limit > 0
+
+    def _reader(self, lane: int, client: Client) -> Worker | None:
+        worker = self._crew.reader(lane, client.reach)
+        self._stuck |= worker is None
+        return worker
 
     def _plan(self, credit: Credit) -> Order | None:
         """The credit's order. Otherwise it is answered, or it cannot be planned yet."""
@@ -102,7 +126,7 @@ class Dispatcher:
             self._needs.begin(need)
             self._send(SAMPLER, need)
             return True
-        if worker := self._crew.reader(need.piece.lane):
+        if worker := self._reader(need.piece.lane, credit.client):
             task = Task(next(self._task_ids), scan=need)
             self._needs.begin(need, task)
             self._crew.assign(worker, task, self._now)

@@ -5,7 +5,16 @@ from collections import Counter, OrderedDict
 
 from dataloader.coordinator.crew import Crew
 from dataloader.coordinator.pace import Costs
-from dataloader.coordinator.records import ANSWERED, ASSIGNED, SPENT, WAITING, Client, Credit, Send
+from dataloader.coordinator.records import (
+    ANSWERED,
+    ASSIGNED,
+    SPENT,
+    WAITING,
+    Client,
+    Credit,
+    Send,
+    Worker,
+)
 from dataloader.pipeline.cuts import Cut
 from dataloader.pipeline.failure import Failure
 from dataloader.pipeline.planner import Planner
@@ -34,6 +43,7 @@ class Ledger:
         recipient = m.Recipient(peer, hello.inbox)
         client = self.clients.setdefault(peer, Client(recipient, hello))
         client.recipient, client.hello, client.told = recipient, hello, None
+        client.reach = None if hello.reach is None else frozenset(hello.reach)
         old, client.credits, held = client.credits, OrderedDict(), dict(hello.held)
         for cut in dict.fromkeys(hello.credits):
             credit = old.get(cut)
@@ -159,11 +169,10 @@ class Ledger:
             return 1  # no bound stops the batch that is due
         return room
 
-    def fellows(self, credit: Credit) -> list[Credit]:
+    def fellows(self, credit: Credit, worker: Worker) -> list[Credit]:
         """The credits that one making of this one's batch can answer."""
         credits = self.wanted[credit.cut]
         if len(credits) == 1:
             return [credit]
-        return [
-            c for c in credits if c is credit or (c.status is WAITING and self.room(c.client) > 0)
-        ]
+        waiting = (c for c in credits if c.status is WAITING and worker.within(c.client.reach))
+        return [c for c in waiting if c is credit or self.room(c.client) > 0]

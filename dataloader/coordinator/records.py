@@ -12,6 +12,7 @@ from dataloader.pipeline.orders import Length, Scan
 from dataloader.transport.messages import ClientHello, Pace, Recipient
 
 ATTEMPTS = 3  # deaths on one batch before its samples are tried one by one
+Reach = frozenset[bytes] | None  # the pools that a client can get batches from; None for all
 Send = Callable[[bytes, Any], None]
 
 
@@ -52,6 +53,7 @@ class Client:
     answered: int = 0
     nbytes: int = 0  # of the answered ones
     spent: int = 0
+    reach: Reach = None
     shares_until: int = 0  # until it has spent so many, it is in step with another client
     told: Length | None = None  # since it last spoke; once is enough for all its credits
     pace: Pace = field(default_factory=lambda: Pace(1, 1))
@@ -100,3 +102,6 @@ class Worker:
     overdue: bool = False
     lanes: set[int] = field(default_factory=set)
     epoch: int | None = None  # the last in which it read a stream
+
+    def within(self, reach: Reach) -> bool:
+        return reach is None or self.pool in reach

@@ -22,7 +22,7 @@ from dataloader.pipeline.planner import Planner, run_sampler
 from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.channel import listen
-from dataloader.transport.messages import Greet
+from dataloader.transport.messages import Chunk, Fetch, Greet
 from dataloader.transport.sockets import POLLIN, Hub, wait
 
 BUSY_TICK = 0.25
@@ -30,16 +30,18 @@ IDLE_TICK = 2.0
 
 
 class Server:
-    def __init__(self, address: Address, bundle: Bundle, planner: Planner | None = None) -> None:
+    def __init__(
+        self, address: Address, bundle: Bundle, planner: Planner | None = None, listener: int = -1
+    ) -> None:
         os.umask(0o077)  # whoever can connect is trusted
         bundle.adopt_paths()
         self._address, self._bundle = address, bundle
         self._order = cache(lambda: bundle.load("order"))
-        greet = Greet(secrets.randbits(60), bundle.spec, bundle.settings)
+        self._greet = Greet(secrets.randbits(60), bundle.spec, bundle.settings)
         planner = planner or planner_for(bundle.spec, lambda: self._order()[0])
-        self._state = Coordinator(greet, planner)
-        self._door = listen(address.door)
-        self._hub = Hub(address)
+        self._state = Coordinator(self._greet, planner)
+        self._door = listen(address.door(bundle.settings.token))
+        self._hub = Hub(listener if address.port else address.endpoint, address.key)
         self._unswept = False  # a client has gone, and may have left its inbox behind
         # A user's sampler may be slow, so it runs in a thread that wakes the loop when it is done.
         self._sampler = ThreadPoolExecutor(1)
@@ -48,7 +50,7 @@ class Server:
 
     def run(self) -> NoReturn:
         sources: dict[Any, Callable[[], None]] = {
-            self._hub.socket: self._receive,
+            **dict.fromkeys(self._hub.sockets, self._receive),
             self._door.fileno(): self._hand_over,
             self._woken: self._take_sampled,
         }
@@ -68,7 +70,11 @@ class Server:
 
     def _receive(self) -> None:
         for peer, message in self._hub.receive():
-            self._handle(peer, message)
+            if isinstance(message, Fetch):
+                chunk = self._bundle.chunk(message.offset)
+                self._hub.send(peer, Chunk(self._greet.coordinator, message.offset, *chunk))
+            else:
+                self._handle(peer, message)
 
     def _handle(self, peer: bytes, event: Any) -> None:
         events = deque([(peer, event)])

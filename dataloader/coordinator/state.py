@@ -9,6 +9,7 @@ This file only routes events. A credit is entered in the `Ledger`, the `Dispatch
 task for one of the `Crew`, and the `Supervisor` sees that task to its end.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from dataloader.coordinator.dispatcher import Dispatcher
 from dataloader.coordinator.ledger import Ledger
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.pace import Costs
-from dataloader.coordinator.records import Worker
+from dataloader.coordinator.records import Client, Worker
 from dataloader.coordinator.supervisor import Supervisor
 from dataloader.pipeline.orders import Sample
 from dataloader.pipeline.planner import Planner
@@ -58,6 +59,7 @@ class Coordinator:
         self.supervisor = Supervisor(*parts, self.costs)
         self.pools: dict[bytes, str] = {}
         self._sizes: dict[str, int] = {}  # by name, so that a replaced pool gets its size back
+        self._data_ports: dict[bytes, m.DataPort] = {}
         self._unpinged: list[bytes] = []
 
     def handle(self, peer: bytes, event: Any, now: float) -> list[Instruction]:
@@ -73,6 +75,10 @@ class Coordinator:
                 self.crew.hear(worker, now)
             case m.ClientHello():
                 self.ledger.hello(peer, event)
+                self._announce([self.ledger.clients[peer]])
+            case m.Reach() if client:
+                client.reach = frozenset(event.pools)
+                self.ledger.review(client)
             case m.WorkerHello():
                 self.supervisor.absent.pop(peer, None)
                 if not worker:
@@ -119,6 +125,8 @@ class Coordinator:
 
     def _forget(self, peer: bytes, now: float) -> None:
         self.pools.pop(peer, None)
+        if self._data_ports.pop(peer, None):
+            self._announce(self.ledger.clients.values())
         if client := self.ledger.clients.get(peer):
             self.ledger.remove(client)
             self.needs.excuse(client)
@@ -133,10 +141,19 @@ class Coordinator:
             for worker in self.crew.workers:
                 self._send(worker, m.Ping())
         self.pools[peer] = hello.name
+        if hello.data_port:
+            self._data_ports[peer] = hello.data_port
+            self._announce(self.ledger.clients.values())
         if hello.name == OWN_POOL:
             self._sizes.setdefault(OWN_POOL, hello.workers)  # it may have been scaled before us
         if (size := self._sizes.get(hello.name, hello.workers)) != hello.workers:
             self._send(peer, m.Scale(size))
+
+    def _announce(self, clients: Iterable[Client]) -> None:
+        pools = m.Pools(list(self._data_ports.values()))
+        for client in clients:
+            if client.reach is not None:
+                self._send(client.recipient.client, pools)
 
     def _scale(self, peer: bytes, scale: m.Scale) -> None:
         names = set(self.pools.values())

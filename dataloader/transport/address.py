@@ -2,16 +2,19 @@
 
 import fcntl
 import glob
+import hashlib
 import os
 import re
 import secrets
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dataloader.errors import ConfigError, ServiceError
+from dataloader.transport.keys import Key, KeyPath, read_key
+from dataloader.transport.network import Port
 
 MAX_PATH = 90  # a socket's path ends at 103 bytes on macOS, and ours get a suffix
 LOCK_WAIT = 2.0  # a killed service's processes need a moment to go
@@ -19,14 +22,22 @@ LOCK_WAIT = 2.0  # a killed service's processes need a moment to go
 
 @dataclass(frozen=True)
 class Address:
-    """`text` is what the user wrote; `path` is the control socket, with the others beside it."""
+    """`text` is what the user wrote. Local sockets' names start with `path`.
+
+    Without a `port`, `path` is the control socket itself. With one, it is equal in two processes
+    only if they can use each other's sockets and memory, and so it stands for their host.
+    """
 
     text: str
     path: str
+    port: Port | None = None
+    key: Key | None = None
 
     @classmethod
-    def parse(cls, text: str | None) -> "Address":
+    def parse(cls, text: str | None, key: KeyPath | None = None) -> "Address":
         text = os.environ.get("DATALOADER_ADDRESS") or "default" if text is None else text
+        if isinstance(text, str) and text.startswith("tcp://"):
+            return cls(text, _this_host(), Port.parse(text, need_number=True), read_key(key))
         if isinstance(text, str) and text.startswith("ipc://"):
             path = os.path.abspath(text.removeprefix("ipc://"))
             text = f"ipc://{path}"
@@ -34,7 +45,7 @@ class Address:
             path = str(private_folder() / text)
         else:
             raise ConfigError(
-                f"{text!r} is not an address; use a name such as train, or ipc://PATH"
+                f"{text!r} is not an address; use a name such as train, ipc://PATH or tcp://HOST:PORT"
             )
         if (length := len(os.fsencode(path))) > MAX_PATH:
             raise ConfigError(
@@ -44,18 +55,25 @@ class Address:
 
     @property
     def endpoint(self) -> str:
-        return f"ipc://{self.path}"
+        return str(self.port.to_dial()) if self.port else f"ipc://{self.path}"
 
-    @property
-    def door(self) -> str:
-        """The socket that hands the pipeline to pools."""
-        return f"{self.path}.door"
+    def door(self, token: str = "") -> str:
+        """The socket that hands the pipeline to pools. `token` tells TCP services apart."""
+        return f"{self.path}{token}.door"
 
     def new_inbox(self) -> str:
         return f"{self.path}.{secrets.token_hex(4)}.in"
 
+    def claim(self) -> tuple["Address", int]:
+        """The address with any free port chosen, and a descriptor that holds it while open."""
+        if self.port is None:
+            return self, self.lock()
+        listener = self.port.listen()
+        port = Port(self.port.host, listener.getsockname()[1])
+        return replace(self, text=str(port), port=port), listener.detach()
+
     def lock(self) -> int:
-        """Claim the address for as long as the descriptor is open: a second bind would steal it."""
+        """A second bind to a path would steal it, so a lock file guards it."""
         name, deadline = f"{self.path}.lock", time.monotonic() + LOCK_WAIT
         while True:
             try:
@@ -88,11 +106,22 @@ class Address:
                 except ConnectionRefusedError:
                     os.unlink(inbox)
 
-    def remove(self) -> None:
+    def remove(self, token: str = "") -> None:
         """Remove a stopped service's files. Only the holder of the lock may."""
         self.sweep()
-        for name in (self.path, self.door, f"{self.path}.lock"):
+        for name in (self.path, self.door(token), f"{self.path}.lock"):
             Path(name).unlink(missing_ok=True)
+
+
+def _this_host() -> str:
+    folder = private_folder()
+    facts = [socket.gethostname(), folder.stat().st_dev, folder.stat().st_ino]
+    with suppress(OSError):  # containers can have all of those alike
+        facts += (
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            os.readlink("/proc/self/ns/net"),
+        )
+    return str(folder / f"tcp-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}")
 
 
 def private_folder() -> Path:

@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,7 @@ from dataloader.errors import ConfigError
 from dataloader.pipeline.batch import Array
 from dataloader.pipeline.context import is_generator
 from dataloader.pipeline.dataset import origin
+from dataloader.pipeline.failure import printable
 from dataloader.pipeline.spec import Pipeline, Spec
 from dataloader.transport.host import usable_memory
 from dataloader.transport.memory import address_of, aligned, map_file, reserve
@@ -28,6 +30,7 @@ from dataloader.transport.messages import Settings, log
 from dataloader.transport.store import SharedStore, table_size
 
 SHARED_FROM = 64 << 10
+CHUNK_BYTES = 8 << 20
 Range = tuple[int, int]
 
 
@@ -37,6 +40,8 @@ class Contents(msgspec.Struct):
     folder: bytes
     path: list[bytes]
     parts: dict[str, list[Range]]  # each part's pickle, then its large arrays
+    python: tuple[int, int]
+    files: list[bytes]  # what the dataset names, for another host to check
     store: Range  # for `dataset.cache()`: a hole in the file until it is used
 
 
@@ -65,7 +70,16 @@ class Bundle:
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
         store = aligned(size), aligned(size) + _store_size(pipeline)
-        contents = Contents(pipeline.spec, settings, os.getcwdb(), path, places, store)
+        contents = Contents(
+            pipeline.spec,
+            settings,
+            os.getcwdb(),
+            path,
+            places,
+            sys.version_info[:2],
+            _files(pipeline),
+            store,
+        )
         fd = reserve("pipeline", size)
         with open(fd, "wb", closefd=False) as file:
             for name, part in pickled.items():
@@ -75,6 +89,21 @@ class Bundle:
             file.seek(store[1])
             file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
         return cls(fd)
+
+    def chunk(self, offset: int) -> tuple[bytes, int | None]:
+        """The bytes at `offset`, and where the next ones are. The store is left out."""
+        (hole, after), end = self._contents.store, os.fstat(self.fd).st_size
+        stop = min(offset + CHUNK_BYTES, hole if offset < hole else end)
+        data = os.pread(self.fd, max(0, stop - offset), offset)
+        return data, after if stop == hole and offset < hole else stop if stop < end else None
+
+    def lacking(self, remote: bool) -> str | None:
+        """What this process would need in order to use the pipeline, if anything."""
+        if (python := self._contents.python) != sys.version_info[:2]:
+            return f"Python {python[0]}.{python[1]}, as the service has"
+        files = map(os.fsdecode, self._contents.files if remote else ())
+        missing = next((file for file in files if not os.path.exists(file)), None)
+        return missing and printable(f"{missing}, at the same path as on the service's host")
 
     def adopt_paths(self) -> None:
         """Find modules and relative paths as the process that froze the pipeline did."""
@@ -93,6 +122,23 @@ class Bundle:
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def _files(pipeline: Pipeline) -> list[bytes]:
+    """The existing files and folders among a dataset's attributes, and first in its lists."""
+    values = list(getattr(origin(pipeline.source), "__dict__", {}).values())
+    lists = [
+        each
+        for each in values
+        if isinstance(each, list | tuple | np.ndarray) and getattr(each, "ndim", 1) == 1
+    ]
+    values += [each[0] for each in lists if len(each)]
+    names = [
+        os.fsencode(each)
+        for each in values
+        if isinstance(each, Path | str) and "/" in str(each)[:4096]
+    ]
+    return [name for name in names if os.path.exists(name)]
 
 
 def _store_size(pipeline: Pipeline) -> int:

@@ -35,6 +35,7 @@ class Arena:
         self._grow, self._exact = grow, exact
         self._use(private_buffer(0) if buffer is None else buffer)
         self.used, self._parts = 0, 1
+        self.compact = False  # copy the results in, so that no intermediate array crosses a network
         self.wanted = 0  # what a buffer needs for nothing to be copied
         self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by offset
         self._offsets: dict[int, tuple[int, Array]] = {}  # by id, since an address is slow to get
@@ -45,7 +46,7 @@ class Arena:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = aligned(math.prod(shape) * dtype.itemsize)
-        if dtype.hasobject or size <= 0:
+        if dtype.hasobject or size <= 0 or self.compact:
             return np.empty(shape, dtype)
         self.wanted += size
         if self.used + size > len(self.buffer):

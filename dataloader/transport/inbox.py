@@ -4,7 +4,7 @@ import math
 import select
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Inbox:
         self._channels: dict[int, tuple[Channel, dict[int, Array]]] = {}
         self._ready = select.poll()
         self._ready.register(self._listener, select.POLLIN)
+        self._also: Sequence[int] = ()
         self._held: set[int] = set()
         # Finalisers run on any thread, so they only append here.
         self._released: deque[tuple[Channel, int]] = deque()
@@ -69,19 +70,29 @@ class Inbox:
             channel, slab = self._released.popleft()
             channel.send(Release(slab))
 
-    def receive(self, wait: float, also: int) -> Iterator[tuple[Cut, Parcel]]:
-        """What has arrived, waiting at most `wait` seconds for it or for descriptor `also`."""
+    def receive(self, wait: float, also: Sequence[int]) -> Iterator[tuple[Cut, Parcel]]:
+        for delivery, loan in self.deliveries(wait, also):
+            for written in delivery.batches:
+                yield written[0], Parcel(loan, written)
+
+    def deliveries(self, wait: float, also: Sequence[int]) -> Iterator[tuple[Delivery, Loan]]:
+        """What has arrived, waiting at most `wait` seconds for it or for descriptors `also`."""
         self.release()
-        self._ready.register(also, select.POLLIN)
+        if also != self._also:
+            for fd in self._also:
+                self._ready.unregister(fd)
+            for fd in also:
+                self._ready.register(fd, select.POLLIN)
+            self._also = also
         for fd, _ in self._ready.poll(wait * 1000):
             if fd == self._listener.fileno():
                 channel = Channel(self._listener.accept()[0])
                 self._channels[channel.fd] = channel, {}
                 self._ready.register(channel.fd, select.POLLIN)
-            elif fd != also:
+            elif fd in self._channels:
                 yield from self._read(*self._channels[fd])
 
-    def _read(self, channel: Channel, slabs: dict[int, Array]) -> Iterator[tuple[Cut, Parcel]]:
+    def _read(self, channel: Channel, slabs: dict[int, Array]) -> Iterator[tuple[Delivery, Loan]]:
         channel.flush()
         for message in channel.receive():
             if isinstance(message, Release):
@@ -90,12 +101,10 @@ class Inbox:
             if message.new and channel.descriptors:
                 with open(channel.descriptors.popleft(), "rb", buffering=0) as file:
                     slabs[message.slab] = np.frombuffer(memory.map_shared(file.fileno()), np.uint8)
-            if message.slab not in slabs or not message.batches:
-                channel.refuse(Malformed(f"slab {message.slab} is unknown or empty"))
+            if message.slab not in slabs:
+                channel.refuse(Malformed(f"slab {message.slab} is unknown"))
                 break
-            loan = self._borrow(channel, slabs[message.slab], message)
-            for written in message.batches:
-                yield written[0], Parcel(loan, written)
+            yield message, self._borrow(channel, slabs[message.slab], message)
         if channel.broken:
             self._ready.unregister(channel.fd)
             del self._channels[channel.fd]
@@ -108,6 +117,10 @@ class Inbox:
         ending = (self._held, id(buffer), self._released, (channel, delivery.slab))
         weakref.finalize(buffer, _end_loan, *ending).atexit = False
         return Loan(buffer, self._held, len(delivery.batches), slab)
+
+    def abandon(self) -> None:
+        """Leave it to a child that was just forked."""
+        self._listener.close()
 
     def close(self) -> None:
         Path(self.path).unlink(missing_ok=True)

@@ -40,6 +40,10 @@ class Settings(msgspec.Struct, frozen=True):
     task_timeout: float = 600
     worker_memory: int | None = None
     bound: bool = False  # each lane has a worker of its own, which gets all its tasks in order
+    # Over TCP: the coordinator's `Address.path`, the interface that it listens on, its door's name.
+    host: str = ""
+    interface: str = ""
+    token: str = ""
 
 
 # From the coordinator to anyone
@@ -60,10 +64,32 @@ class Ping(Message):
 # Pools
 
 
+class DataPort(msgspec.Struct, frozen=True, array_like=True):
+    """Where a pool's batches are to be had: in memory on its `host`, else from `port`."""
+
+    pool: bytes
+    host: Name
+    port: tuple[Annotated[str, msgspec.Meta(pattern=r"^[\w.:%*-]{1,200}$")], Count]
+
+
+class Fetch(Message):
+    """A pool on another host copies the pipeline, chunk by chunk."""
+
+    offset: Count
+
+
+class Chunk(Message):
+    coordinator: int
+    offset: Count
+    data: bytes
+    next: Count | None
+
+
 class PoolHello(Message):
     name: Name
     workers: Workers
     running: Annotated[list[bytes], msgspec.Meta(max_length=2 * MAX_WORKERS)] = []
+    data_port: DataPort | None = None
 
 
 class Scale(Message):
@@ -150,6 +176,19 @@ class ClientHello(Message):
     prefetch_bytes: Positive
     credits: Cuts
     held: Annotated[list[tuple[Cut, Count]], msgspec.Meta(max_length=MAX_CREDITS)]
+    reach: list[bytes] | None = None  # over TCP, the pools that it can get batches from
+
+
+class Pools(Message):
+    """To a client over TCP, whenever they change."""
+
+    data_ports: list[DataPort]
+
+
+class Reach(Message):
+    """The client can now get batches from these pools."""
+
+    pools: list[bytes]
 
 
 class Ask(Message):
@@ -179,7 +218,8 @@ class Delivery(Message):
 
     slab: int
     new: bool
-    batches: list[Written]
+    batches: Annotated[list[Written], msgspec.Meta(min_length=1)]
+    clients: list[bytes] = []  # for a gateway to send it on to
 
 
 class Release(Message):
@@ -188,13 +228,18 @@ class Release(Message):
     slab: int
 
 
-ToCoordinator = PoolHello | WorkerHello | ClientHello | Ask | Done | Busy | Exited | Scale
-ToPeer = Greet | Ping | Scale | Scaled | Kill | Make | Read | Pace | Refused | Length
+ToCoordinator = (
+    Fetch | Reach | PoolHello | WorkerHello | ClientHello | Ask | Done | Busy | Exited | Scale
+)
+ToPeer = (
+    Chunk | Pools | Greet | Ping | Scale | Scaled | Kill | Make | Read | Pace | Refused | Length
+)
 OnChannel = Delivery | Release
 _DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {
     "coordinator": msgspec.msgpack.Decoder(ToCoordinator),
     "peer": msgspec.msgpack.Decoder(ToPeer),
     "channel": msgspec.msgpack.Decoder(OnChannel),
+    "tap": msgspec.msgpack.Decoder(Delivery | Ping),
 }
 _HEAD = bytes([VERSION])
 
@@ -211,7 +256,7 @@ def encode(message: msgspec.Struct) -> bytes:
     return _HEAD + msgspec.msgpack.encode(message)
 
 
-def decode(data: bytes, receiver: Literal["coordinator", "peer", "channel"]) -> Any:
+def decode(data: bytes, receiver: Literal["coordinator", "peer", "channel", "tap"]) -> Any:
     """The message in `data`. Raises `Malformed`, and nothing else, whatever the bytes are."""
     if len(data) > MAX_BYTES:
         raise Malformed(f"it has {len(data)} bytes, over the limit of {MAX_BYTES}")

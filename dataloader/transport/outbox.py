@@ -1,4 +1,4 @@
-"""A worker's slabs for one client. A slab is lent with each delivery, and reused once released."""
+"""A worker's slabs for one inbox. A slab is lent with each delivery, and reused once released."""
 
 import itertools
 import mmap
@@ -60,9 +60,11 @@ class Outbox:
         while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
             self._discard(self._free[0])
 
-    def deliver(self, slab: Slab, batches: list[Written]) -> None:
+    def deliver(self, slab: Slab, batches: list[Written], clients: list[bytes]) -> None:
         self._lent[slab.id] = slab
-        self.channel.send(Delivery(slab.id, slab.new, batches), slab.fd if slab.new else None)
+        self.channel.send(
+            Delivery(slab.id, slab.new, batches, clients), slab.fd if slab.new else None
+        )
         slab.new = False
 
     def collect(self) -> None:

@@ -1,0 +1,59 @@
+"""How a pool gets the pipeline: shared by a coordinator on its host, or copied from another."""
+
+import os
+import socket
+import sys
+from contextlib import closing
+
+from dataloader.errors import ServiceError
+from dataloader.transport import messages as m
+from dataloader.transport.address import Address
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.channel import dial
+from dataloader.transport.memory import anonymous_file
+from dataloader.transport.sockets import ABSENCE, Link
+
+
+def is_local(address: Address, settings: m.Settings) -> bool:
+    return address.port is None or address.path == settings.host
+
+
+def fetch_bundle(address: Address, greet: m.Greet) -> Bundle | None:
+    """None if the coordinator died or stalled meanwhile."""
+    if not is_local(address, greet.settings):
+        bundle = _copy(address, greet)
+        sys.path.append(os.getcwd())
+    elif bundle := _share(address, greet.settings):
+        bundle.adopt_paths()
+    if bundle and (lacking := bundle.lacking(remote=not is_local(address, greet.settings))):
+        raise ServiceError(f"this pool cannot join {address.text}: it needs {lacking}")
+    return bundle
+
+
+def _share(address: Address, settings: m.Settings) -> Bundle | None:
+    try:
+        with dial(address.door(settings.token)) as door:
+            _, fds, _, _ = socket.recv_fds(door, 1, 1)
+    except (ConnectionError, FileNotFoundError, TimeoutError):
+        return None
+    except OSError as error:
+        raise ServiceError(f"cannot join {address.text}: {error}") from error
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return Bundle(fds[0]) if fds else None
+
+
+def _copy(address: Address, greet: m.Greet) -> Bundle | None:
+    fd, offset = anonymous_file("pipeline"), 0
+    with closing(Link(address)) as link, open(fd, "wb", closefd=False) as file:
+        while True:
+            chunk: m.Chunk = link.ask(m.Fetch(offset), m.Chunk, ABSENCE)
+            if chunk.coordinator != greet.coordinator:
+                os.close(fd)
+                return None
+            file.seek(chunk.offset)
+            file.write(chunk.data)
+            if chunk.next is None:
+                break
+            offset = chunk.next
+    return Bundle(fd)
