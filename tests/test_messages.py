@@ -224,7 +224,7 @@ def test_the_door_reads_nothing(address):
     with served(address):
         for data, _ in BAD_BYTES.values():
             with socket.socket(socket.AF_UNIX) as peer:
-                peer.connect(Address.parse(address).door)
+                peer.connect(Address.parse(address).door())
                 with suppress(ConnectionError):  # it may have hung up already
                     peer.sendall(data)
                 assert peer.recv(1) == b"."
