@@ -1,5 +1,6 @@
 """The commands. Each parses its options and makes one call into the library."""
 
+import json
 import logging
 import os
 import signal
@@ -13,7 +14,7 @@ import dataloader as dl
 from dataloader.cli import config, listing
 from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
-from dataloader.transport.keys import write_key
+from dataloader.transport.keys import key_path, write_key
 from dataloader.workers.pool import run_pool
 
 log = logging.getLogger("dataloader")
@@ -49,6 +50,12 @@ def worker_count(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(f"must be a JSON object, got {text!r}")
+    return value
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="dataloader-service", prog_name="dataloader")
 def main() -> None:
@@ -77,7 +84,7 @@ def serve(file: Path, bind: str | None, key: str | None, workers: int | str | No
         signal.signal(number, _leave)
     # Now, while relative paths start at the user's folder.
     explicit_key, key = key, key or os.environ.get("DATALOADER_KEY")
-    key = key and os.path.abspath(os.path.expanduser(key))
+    key = key and key_path(key)
     given = bind or os.environ.get("DATALOADER_ADDRESS") or "default"
     address = given if given.startswith("tcp://") else Address.parse(bind).text
     with config.load(file) as keywords:
@@ -122,6 +129,21 @@ def _leave(*_: object) -> NoReturn:
     metavar="HOST[:PORT]",
     help="Where clients dial the data port, if not where it is bound.",
 )
+@click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="Start the workers on this Ray cluster (HOST:PORT or auto), with the current folder. "
+    "-n is then their total, and auto is one for each free CPU.",
+)
+@click.option(
+    "--pool-size",
+    type=click.IntRange(1),
+    metavar="N",
+    help="With --ray: workers in each actor. Default: 4, or the smallest node's CPUs if fewer.",
+)
+@click.option(
+    "--runtime-env", type=json_object, metavar="JSON", help="With --ray: a runtime environment."
+)
 def worker(
     connect: str | None,
     key: str | None,
@@ -129,9 +151,24 @@ def worker(
     name: str | None,
     bind: str | None,
     advertise: str | None,
+    ray: str | None,
+    pool_size: int | None,
+    runtime_env: dict[str, Any] | None,
 ) -> None:
     """Add a pool of workers to a service until interrupted."""
-    run_pool(connect, workers, name, key, bind, advertise)
+    if ray is None:
+        if pool_size or runtime_env is not None:
+            raise click.UsageError("--pool-size and --runtime-env need --ray")
+        return run_pool(connect, workers, name, key, bind, advertise)
+    if bind or advertise:
+        raise click.UsageError(
+            "--bind and --advertise cannot go with --ray: each pool picks a port"
+        )
+    options: Any = {"cluster": ray, "runtime_env": runtime_env, "pool_size": pool_size}
+    with dl.ray_workers(connect, workers, key=key, name=name, **options) as launcher:
+        for number in STOP_SIGNALS:  # now, since Ray sets a handler of its own
+            signal.signal(number, _leave)
+        launcher.wait()
 
 
 @main.command()

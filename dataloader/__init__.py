@@ -11,6 +11,7 @@ from dataloader.pipeline.registry import create, register
 from dataloader.pipeline.sources.producers import Producer
 from dataloader.pipeline.stages import TensorTransform, Transform
 from dataloader.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from dataloader.workers.ray import RayWorkers, ray_workers
 
 __all__ = [
     "Batch",
@@ -23,6 +24,7 @@ __all__ = [
     "Producer",
     "RandomDataset",
     "RandomSampler",
+    "RayWorkers",
     "Sampler",
     "SequentialSampler",
     "Service",
@@ -35,6 +37,7 @@ __all__ = [
     "datasets",
     "empty",
     "iterators",
+    "ray_workers",
     "register",
     "rng",
     "samplers",
