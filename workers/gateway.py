@@ -32,6 +32,8 @@ class Gateway:
         self._address, self._pool = address, pool
         self._bind = Port.parse(bind) if bind else None
         self._advertise = Port.parse(advertise) if advertise else None
+        if self._advertise and self._advertise.wildcard:
+            raise ConfigError(f"clients cannot dial --advertise {advertise}; name this host")
         self._listener = self._bind.listen() if self._bind else None  # now, to fail early
         self._pid = 0
         self.inbox = address.new_inbox() if address.port else ""
@@ -81,7 +83,7 @@ def _run(listener: socket.socket, key: Key, inbox: Inbox) -> None:
     def forward(client: bytes, delivery: m.Delivery, loan: Loan) -> None:
         data = loan.buffer.data[: max(offset + size for _, offset, size, _ in delivery.batches)]
         frames = [data[at : at + FRAME_BYTES] for at in range(0, len(data), FRAME_BYTES)]
-        # A client has a connection per thread. If none is up, it will ask again.
+        # A client has several connections. If none is up, it will ask again.
         for _ in range(MAX_THREADS):
             turns[client] += 1
             if hub.send(client + bytes([turns[client] % MAX_THREADS]), delivery, frames):
@@ -96,4 +98,4 @@ def _run(listener: socket.socket, key: Key, inbox: Inbox) -> None:
         for delivery, loan in inbox.deliveries(0 if arrived else 1, fds):
             for client in delivery.clients:
                 forward(client, delivery, loan)
-            del loan  # it goes back to its worker on the next round
+            del loan  # it goes back to its worker in the first round after it is sent

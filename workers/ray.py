@@ -95,11 +95,13 @@ class RayWorkers:
         self._workers, self._pool_size, self._resources = workers, pool_size, resources
         self._pools: dict[Any, tuple[int, Any]] = {}  # size and actor, by the call of `run`
         self._error: Exception | None = None
+        self._awaited = False
         self._closing, self._ended = threading.Event(), threading.Event()
         threading.Thread(target=self._run, name="dataloader-ray", daemon=True).start()
 
     def wait(self) -> None:
         """Block until closed. Raises `ServiceError` once every pool has given up."""
+        self._awaited = True
         self._ended.wait()
         if self._error:
             raise self._error
@@ -127,11 +129,12 @@ class RayWorkers:
                     self._reap()
         except Exception as error:
             self._error = error
-            log.error("the workers on Ray have stopped: %s", error)  # nobody may be in `wait`
+            if not self._awaited:
+                log.error("the workers on Ray have stopped: %s", error)
         finally:
             with suppress(Exception):  # Ray may be gone, and the actors with it
-                self._workers = 0
-                self._resize()
+                for _, actor in self._pools.values():
+                    self._ray.kill(actor)
             self._ended.set()
 
     def _obey(self, message: m.ToPeer, link: Link) -> None:
@@ -223,7 +226,7 @@ def ray_workers(
 def _shipping(environment: dict[str, Any], key: Path) -> dict[str, Any]:
     """Ray would copy the key, and hidden files such as .env, to every node's disk."""
     names = [re.sub(r"(\W)", r"\\\1", name) for name in (key.name, key.resolve().name)]
-    excludes = [".*", *environment.get("excludes", ()), *names]
+    excludes = [".?*", *environment.get("excludes", ()), *names]  # ".*" would match "."
     return {"working_dir": os.getcwd(), **environment, "excludes": excludes}
 
 

@@ -21,6 +21,7 @@ from dataloader.workers.trail import Trail
 
 BUSY_EVERY = 0.1
 LONG_RUN = 5 * RUN_SECONDS  # batches have become slow: send those that are made
+WASTEFUL = 1.05  # a copy costs about as much as encrypting a twentieth more
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
@@ -32,6 +33,7 @@ class Worker:
         self._gateway = gateway  # its inbox, over TCP
         self._outboxes: dict[str, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
+        self._wasteful = False  # the pipeline leaves intermediate arrays in its slabs
         self._spoke = 0.0
         self._memory_limit: int | None = None
         maker.note = self._note
@@ -110,7 +112,7 @@ class Worker:
             return slabs[-1].buffer
 
         arena = Arena(slabs[0].buffer, grow)
-        arena.compact = self._outboxes.get(self._gateway) in outboxes
+        arena.compact = self._wasteful and self._outboxes.get(self._gateway) in outboxes
         batches: list[m.Written] = []
         while orders := task.orders[done.made + len(batches) :]:
             self._trail.begin(orders[0].cut)
@@ -125,6 +127,7 @@ class Worker:
             if len(slabs) > 1 or arena.used > 2 * RUN_BYTES or time.monotonic() > until:
                 break
         if batches:
+            self._wasteful |= arena.used > WASTEFUL * arena.payload
             # Each client gets bytes of its own, copied before the first can change them.
             for outbox in others:
                 copy = outbox.take(arena.used)

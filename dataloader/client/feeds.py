@@ -92,8 +92,7 @@ class ServiceFeed:
 
     def wait(self, queue: Queue, timeout: float | None) -> None:
         began = heard = seen = time.monotonic()
-        # A batch can take long to cross a network, and a broken connection is noticed anyway.
-        reminder, wait = MAX_REMINDER if self._taps.fds else FIRST_REMINDER, 0.0
+        reminder, wait = FIRST_REMINDER, 0.0
         while True:
             if self._receive(queue, wait):
                 heard = time.monotonic()
@@ -102,7 +101,9 @@ class ServiceFeed:
             if queue.due():
                 return
             ask, now = queue.ask(urgent=True), time.monotonic()
-            if not self._introduced or now - heard > reminder:
+            # A batch can take long to cross a network, and a broken connection is noticed anyway.
+            patience = MAX_REMINDER if self._taps.steady() else reminder
+            if not self._introduced or now - heard > patience:
                 if self._introduced:
                     reminder = min(2 * reminder, MAX_REMINDER)
                 self._say_hello(queue)

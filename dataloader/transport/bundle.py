@@ -136,7 +136,7 @@ def _files(pipeline: Pipeline) -> list[bytes]:
     names = [
         os.fsencode(each)
         for each in values
-        if isinstance(each, Path | str) and "/" in str(each)[:4096]
+        if isinstance(each, Path) or (isinstance(each, str) and "/" in each[:4096])
     ]
     return [name for name in names if os.path.exists(name)]
 

@@ -36,6 +36,7 @@ class Arena:
         self._use(private_buffer(0) if buffer is None else buffer)
         self.used, self._parts = 0, 1
         self.compact = False  # copy the results in, so that no intermediate array crosses a network
+        self.payload = 0  # the bytes of the results alone
         self.wanted = 0  # what a buffer needs for nothing to be copied
         self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by offset
         self._offsets: dict[int, tuple[int, Array]] = {}  # by id, since an address is slow to get
@@ -80,6 +81,7 @@ class Arena:
         return offset, len(layout)
 
     def _place(self, array: Array) -> int:
+        self.payload += array.nbytes
         # Each allocation is claimed once, so that two fields never share memory.
         if array.base is not None and array.flags.c_contiguous:
             known = self._offsets.get(id(array))

@@ -7,7 +7,6 @@ peer must so prove that it has the secret half.
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import zmq
 
@@ -15,6 +14,7 @@ from dataloader.errors import ConfigError
 
 VERSION = 1
 MAX_BYTES = 4096
+_PASTED = r'secret-key\s*=|^[\s"]*[0-9A-Za-z.:+=^!/*?&<>()\[\]{}@%$#-]{40}[\s"]*$'  # 40 of Z85
 KeyPath = str | os.PathLike[str]
 
 
@@ -44,6 +44,17 @@ def write_key(path: KeyPath) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from error
 
 
+def key_path(given: KeyPath) -> str:
+    """The file's absolute path. A key pasted in its place must not reach an error's text."""
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if name is None or (re.search(_PASTED, name) and not os.path.exists(name)):
+        raise ConfigError(
+            "there is no key file of that name, which is not shown because it looks like a key. "
+            "Give the path of the file that `dataloader keygen` wrote, not its contents"
+        )
+    return os.path.abspath(os.path.expanduser(name))
+
+
 def read_key(given: KeyPath | None) -> Key:
     """The key in that file, or else in DATALOADER_KEY's. No error quotes what a file holds."""
     if not (given := given or os.environ.get("DATALOADER_KEY")):
@@ -51,12 +62,9 @@ def read_key(given: KeyPath | None) -> Key:
             "TCP needs a key. Run `dataloader keygen FILE`, copy FILE to every host, and name it "
             "with --key, key= or DATALOADER_KEY"
         )
-    pasted = "secret-key" in str(given) or re.fullmatch(r"[^/]{40}", str(given))
-    if pasted and not os.path.exists(given):
-        raise ConfigError("the key must be given as the path of its file, not as its contents")
-    path = Path(given).expanduser().absolute()
+    path = key_path(given)
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
             text = file.read(MAX_BYTES)
     except OSError as error:
         raise ConfigError(
@@ -68,7 +76,7 @@ def read_key(given: KeyPath | None) -> Key:
     public, secret = (values.get(f"{half}-key", "").encode() for half in ("public", "secret"))
     try:
         if len(secret) == 40 and zmq.curve_public(secret) == public:
-            return Key(str(path), public, secret)
+            return Key(path, public, secret)
     except zmq.ZMQError:
         pass
     raise ConfigError(

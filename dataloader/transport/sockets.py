@@ -34,6 +34,7 @@ _HANDSHAKES = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_CLOSED  # nothing listens there
 )
 
 
@@ -63,6 +64,7 @@ def dealer(context: Context, identity: bytes, port: Port | None, key: Key | None
     socket.reconnect_ivl, socket.reconnect_ivl_max = 5, 200
     if port and key:
         socket.curve_serverkey, socket.connect_timeout = key.public, 2000
+        socket.reconnect_ivl = 50  # each failed handshake costs both ends a key exchange
         socket.ipv6 = port.family() == system.AF_INET6
     return socket
 
@@ -108,12 +110,12 @@ class Hub:
             handler.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     def send(self, peer: bytes, message: msgspec.Struct, more: Sequence[Any] = ()) -> bool:
-        """False if the peer has gone. `more` are raw frames to follow the message."""
-        frames: list[Any] = [peer, messages.encode(message), *more]
+        """False if the peer has gone. `more` are raw frames to follow, held until they are sent."""
         try:
-            for frame in frames[:-1]:
-                self.socket.send(frame, _NOBLOCK | _MORE)
-            self.socket.send(frames[-1], _NOBLOCK)
+            self.socket.send(peer, _NOBLOCK | _MORE)
+            self.socket.send(messages.encode(message), _NOBLOCK | _MORE * bool(more))
+            for number, frame in enumerate(more, 1):
+                self.socket.send(frame, _NOBLOCK | _MORE * (number < len(more)), copy=False)
         except zmq.ZMQError as error:
             return error.errno == zmq.EAGAIN  # its queue is full of pings: it is only stopped
         return True
@@ -145,7 +147,8 @@ class Link:
         self.id, self._address = identity or new_id(), address
         self._greeted, self._context = False, Context()
         self.socket = dealer(self._context, self.id, address.port, address.key)
-        self._handshakes, self._refused_since = None, math.inf
+        self._handshakes: Socket | None = None
+        self._refused_since = math.inf
         if address.key:  # else a wrong key would look like silence
             self.socket.monitor("inproc://handshakes", _HANDSHAKES)
             self._handshakes = _open(self._context, zmq.PAIR)
@@ -175,6 +178,8 @@ class Link:
                 messages.log_refusal(error)
             else:
                 self._greeted = True
+                # The key is right. From now on a hang-up is an absence, as behind a proxy.
+                self._stop_checking()
                 yield message
 
     def _check_key(self, handshakes: Socket) -> None:
@@ -183,7 +188,8 @@ class Link:
             event = parse_monitor_message(handshakes.recv_multipart())
             # With another key the service cannot read our first message, and only hangs up.
             hung_up = event["event"] == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-            if event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED or event["value"] == errno.EAGAIN:
+            innocent = event["event"] in (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_CLOSED)
+            if innocent or event["value"] == errno.EAGAIN:
                 refused, self._refused_since = False, math.inf
             else:
                 self._refused_since = min(self._refused_since, now)
@@ -193,6 +199,12 @@ class Link:
                 f"wrong key: {self._address.text} refused the key in {self._address.key.path}. "
                 "Use the file that the service was started with, and check the port"
             )
+
+    def _stop_checking(self) -> None:
+        if self._handshakes:
+            self.socket.disable_monitor()
+            self._handshakes.close()
+            self._handshakes = None
 
     def ask(self, request: msgspec.Struct, kind: type[Any], seconds: float) -> Any:
         """Send a request, again after each greeting, and return its answer of that kind."""
@@ -210,8 +222,6 @@ class Link:
 
     def close(self, linger: float = 0) -> None:
         """`linger` is how many seconds the last messages get to leave."""
-        if self._handshakes:
-            self.socket.disable_monitor()
-            self._handshakes.close()
+        self._stop_checking()
         self.socket.close(int(linger * 1000) if self.connected else 0)
         self._context.term()

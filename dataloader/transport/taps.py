@@ -1,11 +1,17 @@
 """A client's connections to the data ports of pools on other hosts."""
 
+import itertools
+import math
 import time
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import zmq
 
+from dataloader.pipeline.batch import Array
 from dataloader.pipeline.cuts import Cut
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
@@ -15,7 +21,10 @@ from dataloader.transport.memory import private_buffer
 from dataloader.transport.network import Port
 from dataloader.transport.sockets import POLLIN, POLLOUT, Context, Socket, dealer, events
 
-MAX_THREADS = 8  # ZeroMQ decrypts a connection in one thread, so each thread gets one to each pool
+MAX_THREADS = 8  # ZeroMQ decrypts a connection in one thread, so a client makes several
+MAX_SOCKETS = 8192
+MAX_SPARE = 4
+SETTLED_AFTER = 30.0
 REPORTED_AFTER = 5.0
 
 
@@ -40,6 +49,16 @@ class Taps:
         self._taps: dict[bytes, Tap] = {}
         self.fds: list[int] = []  # to wait on, once `receive` has drained their sockets
         self.lost = False  # a connection has broken, perhaps with batches on their way
+        self._broke = -math.inf
+        self._turns = itertools.count()
+        self._spare: deque[Array] = deque(maxlen=MAX_SPARE)  # finalisers append, on any thread
+
+    def steady(self) -> bool:
+        """Whether silence means a slow link. After a break, tasks under way may yet be lost."""
+        return bool(self._taps) and time.monotonic() - self._broke > SETTLED_AFTER
+
+    def _lose(self) -> None:
+        self.lost, self._broke = True, time.monotonic()
 
     def reach(self) -> list[bytes]:
         """The pools whose batches can get here."""
@@ -52,24 +71,27 @@ class Taps:
         self._local = [each.pool for each in pools if each.host == self._address.path]
         remote = {each.pool: each for each in pools if each.host != self._address.path}
         for pool in self._taps.keys() - remote.keys():
-            self.lost = True
+            self._lose()
             for socket in self._taps.pop(pool).sockets:
                 socket.close()
         for pool in remote.keys() - self._taps.keys():
-            self._taps[pool] = self._dial(Port(*remote[pool].port))
+            self._taps[pool] = self._dial(Port(*remote[pool].port), len(remote))
         self.fds = [socket.fileno() for tap in self._taps.values() for socket in tap.sockets]
 
-    def _dial(self, port: Port) -> Tap:
+    def _dial(self, port: Port, pools: int) -> Tap:
         assert self._address.port
         if port.wildcard:  # on the coordinator's host
             port = Port(self._address.port.to_dial().host, port.number)
         threads = crypto_threads()
-        self._context = self._context or Context(threads)
+        if not self._context:
+            self._context = Context(threads)
+            self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         sockets = []
-        for thread in range(threads):
-            identity = self._client + bytes([thread])
+        # Enough to keep every thread busy, and no more: each takes two of the trainer's files.
+        for number in range(math.ceil(threads / pools)):
+            identity = self._client + bytes([number])
             sockets.append(dealer(self._context, identity, port, self._address.key))
-            sockets[-1].affinity = 1 << thread
+            sockets[-1].affinity = 1 << next(self._turns) % threads
             sockets[-1].connect(str(port))
         return Tap(port, sockets, time.monotonic())
 
@@ -81,7 +103,8 @@ class Taps:
                     yield from self._read(tap, socket)
                 if socket in tap.open and not ready & POLLOUT:
                     tap.open.remove(socket)
-                    tap.since, self.lost = now, True
+                    tap.since = now
+                    self._lose()
             if tap.open:
                 tap.reported = False
             elif not tap.reported and now - tap.since > REPORTED_AFTER:
@@ -99,15 +122,25 @@ class Taps:
         except m.Malformed as error:
             return m.log_refusal(error)
         if isinstance(message, m.Ping):  # the answer to a new connection
-            self.lost |= socket in tap.open
+            if socket in tap.open:
+                self._lose()
             tap.open.add(socket)
             return
-        buffer = private_buffer(sum(map(len, frames)))  # frames are not aligned
+        buffer = self._buffer(sum(map(len, frames)))  # frames are not aligned
         if frames:
             np.concatenate([np.frombuffer(frame.buffer, np.uint8) for frame in frames], out=buffer)
         loan = Loan(buffer, set(), len(message.batches))
         for written in message.batches:
             yield written[0], Parcel(loan, written)
+
+    def _buffer(self, size: int) -> Array:
+        """Fresh pages are expensive, so memory is reused once no view of it lives."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or not size <= len(memory) <= 2 * size:
+            memory = private_buffer(size)
+        buffer = np.frombuffer(memory.data, np.uint8, size)  # not a view: it is its views' base
+        weakref.finalize(buffer, self._spare.append, memory).atexit = False
+        return buffer
 
     def close(self) -> None:
         if self._context:
