@@ -67,7 +67,8 @@ class Keeper:
         server.run()
 
     def _pool(self) -> None:
-        Pool(self._address, self._bundle.settings.workers, OWN_POOL).run()
+        settings = self._bundle.settings
+        Pool(self._address, settings.workers, OWN_POOL, auto=settings.auto).run()
 
     def _start(self, role: str, run: Callable[[], None]) -> None:
         def child() -> None:

@@ -26,6 +26,7 @@ from dataloader.transport.sockets import ABSENCE, POLLIN, Link, new_id, wait
 from dataloader.workers import system
 from dataloader.workers.gateway import Gateway
 from dataloader.workers.joining import fetch_bundle
+from dataloader.workers.sizing import Sizer
 from dataloader.workers.trail import STACK_SIGNAL, Trail
 from dataloader.workers.worker import run_worker
 
@@ -56,7 +57,9 @@ class Pool:
         lanes: Sequence[int] = (),
         bind: str | None = None,
         advertise: str | None = None,
+        auto: bool = False,
     ) -> None:
+        self._sizer = Sizer(size) if auto else None
         self._address, self._size, self._name = address, size, name
         self._link = Link(address)
         self._gateway = Gateway(address, self._link.id, bind, advertise)
@@ -109,12 +112,22 @@ class Pool:
                 running = [child.id for child in self._children.values()]
                 self._link.send(
                     m.PoolHello(
-                        self._name, self._size, running, self._gateway.open(message.settings)
+                        self._name,
+                        self._size,
+                        running,
+                        self._gateway.open(message.settings),
+                        bool(self._sizer),
                     )
                 )
                 log.info("%d workers joined %s", self._size, self._address.text)
             case m.Scale():
-                self._size = message.workers
+                self._size, self._sizer = message.workers, None
+            case m.Demand() if self._sizer:
+                self._size = self._sizer.resize(self._size, message, self._children)
+            case m.Inspect():
+                for pid, child in self._children.items():
+                    if child.id == message.worker:
+                        self._link.send(m.Because(message.client, self._inspect(pid, child)))
             case m.Kill():
                 for pid, child in self._children.items():
                     if child.id == message.worker and not child.timed_out:
@@ -139,10 +152,17 @@ class Pool:
         gc.freeze()  # a collection writes to every object, which would copy the shared pages
         return maker
 
+    def _inspect(self, pid: int, child: Child) -> str:
+        os.kill(pid, STACK_SIGNAL)
+        time.sleep(STACK_WAIT)  # a frozen worker never answers, so there is nothing to wait on
+        stack = child.trail.stack() or "It gave no stack, so it may be stopped."
+        child.trail.clear_stack()
+        return f"worker {pid} of pool {self._name} is busy:\n{stack}"
+
     def _kill(self, pid: int, child: Child) -> None:
         child.timed_out = True
         os.kill(pid, STACK_SIGNAL)
-        time.sleep(STACK_WAIT)  # a frozen worker never answers, so there is nothing to wait on
+        time.sleep(STACK_WAIT)
         os.kill(pid, signal.SIGKILL)
 
     def _reap(self) -> None:
@@ -158,7 +178,7 @@ class Pool:
             if status or cut:
                 log.warning("worker %d %s; it is being replaced", pid, how)
             report = f"{how}\n\n{child.trail.stack()}".strip()
-            self._link.send(m.Exited(child.id, cut, doing, report, index))
+            self._link.send(m.Exited(child.id, cut, doing, report, index, child.dismissed is None))
             child.trail.close()
             false_start = not cut and (doing or os.waitstatus_to_exitcode(status) > 0)
             self._false_starts = self._false_starts + 1 if false_start else 0
@@ -211,6 +231,7 @@ def run_pool(
         name or f"{socket.gethostname()}-{os.getpid()}",
         bind=bind,
         advertise=advertise,
+        auto=workers == "auto",
     )
     system.allow_many_files()
     system.handle((signal.SIGINT, signal.SIGTERM), pool.stop)

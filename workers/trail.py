@@ -8,6 +8,7 @@ import mmap
 import os
 import signal
 import struct
+from itertools import takewhile
 
 import msgspec
 
@@ -55,7 +56,12 @@ class Trail:
         return Cut(*numbers) if working else None, _text(text), index if known else None
 
     def stack(self) -> str:
-        return _text(os.pread(self._fd, 1 << 14, _SIZE))
+        lines = _text(os.pread(self._fd, 1 << 14, _SIZE)).splitlines()
+        # The frames from the maker outwards are the same every time.
+        return "\n".join(takewhile(lambda line: "transport/packing.py" not in line, lines))
+
+    def clear_stack(self) -> None:
+        os.ftruncate(self._fd, os.lseek(self._fd, _SIZE, os.SEEK_SET))
 
     def close(self) -> None:
         self._page.close()

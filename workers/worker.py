@@ -10,6 +10,7 @@ from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
 from dataloader.pipeline.batch import Array
 from dataloader.pipeline.failure import Failed
 from dataloader.pipeline.maker import Maker
+from dataloader.pipeline.timing import Stopwatch
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.codec import Arena
@@ -20,6 +21,7 @@ from dataloader.workers import system
 from dataloader.workers.trail import Trail
 
 BUSY_EVERY = 0.1
+WEIGH_EVERY = 1.0
 LONG_RUN = 5 * RUN_SECONDS  # batches have become slow: send those that are made
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
@@ -32,7 +34,7 @@ class Worker:
         self._gateway = gateway  # its inbox, over TCP
         self._outboxes: dict[str, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
-        self._spoke = 0.0
+        self._spoke = self._weighed = 0.0
         self._memory_limit: int | None = None
         maker.note = self._note
 
@@ -82,17 +84,23 @@ class Worker:
 
     def _do(self, task: m.Make | m.Read) -> None:
         began = self._spoke = time.monotonic()
-        done, self._maker.reading = m.Done(task.task), 0
+        done, self._maker.watch = m.Done(task.task), (watch := Stopwatch())
         if isinstance(task, m.Read):
             self._trail.begin(task.cut)
             done.scanned = run_scan(self._maker, task.scan, began + RUN_SECONDS)
+            watch.lap(self._maker.reading)
         else:
             self._make(task, done, began + LONG_RUN)
             # What a run leaves over comes back behind later tasks, out of a bound lane's order.
             while self._hello.lane is not None and task.orders[done.made :] and not done.failure:
                 self._make(task, done, time.monotonic() + LONG_RUN)
         self._trail.end()
-        done.seconds, done.reading = time.monotonic() - began, self._maker.reading
+        watch.lap("sending")
+        done.seconds, done.stages = time.monotonic() - began, watch.seconds
+        if began - self._weighed > WEIGH_EVERY:
+            self._weighed, done.memory = began, _private_memory()
+        if self._maker.spec.lanes:
+            done.reading = watch.seconds.get(self._maker.reading, 0)
         self._link.send(done)
 
     def _make(self, task: m.Make, done: m.Done, until: float) -> None:
@@ -114,13 +122,17 @@ class Worker:
         batches: list[m.Written] = []
         while orders := task.orders[done.made + len(batches) :]:
             self._trail.begin(orders[0].cut)
-            before = arena.wanted
+            before, began = arena.wanted, time.monotonic()
             try:
                 written = write_run(self._maker, orders, arena, task.careful)
             except Failed as failed:
                 done.failure = failed.failure
                 break
             batches += written
+            self._maker.watch.lap("sending")
+            each = (time.monotonic() - began) / len(written)
+            if not done.slowest or each > done.slowest[0]:
+                done.slowest = each, orders[0].cut
             self._sizes.append(-((before - arena.wanted) // len(written)))
             if len(slabs) > 1 or arena.used > 2 * RUN_BYTES or time.monotonic() > until:
                 break

@@ -1,6 +1,6 @@
-"""What fills a queue: a service's workers, or this process itself.
+"""Filling a queue from a service.
 
-Neither has a thread. Workers go on filling the client's credits while the trainer is busy, and
+There is no thread. Workers go on filling the client's credits while the trainer is busy, and
 their deliveries wait in the inbox.
 """
 
@@ -9,26 +9,21 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
+from dataloader.client.clock import Clock
 from dataloader.client.queue import Queue
 from dataloader.errors import ServiceError, WaitTimeout
-from dataloader.pipeline.context import generators_kept
-from dataloader.pipeline.failure import Failed, Failure
-from dataloader.pipeline.lanes import planner_for
-from dataloader.pipeline.maker import Maker
-from dataloader.pipeline.orders import Length, Order, Sample, Scan
-from dataloader.pipeline.planner import run_sampler
+from dataloader.pipeline.failure import printable
+from dataloader.pipeline.orders import Length
 from dataloader.pipeline.spec import Spec
 from dataloader.transport import messages as m
 from dataloader.transport import sockets
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
-from dataloader.transport.codec import Arena
-from dataloader.transport.inbox import Inbox, Loan, Parcel
-from dataloader.transport.packing import run_scan, write_run
+from dataloader.transport.inbox import Inbox
+from dataloader.transport.reports import Report
 from dataloader.transport.taps import Taps
 
 log = logging.getLogger("dataloader")
@@ -39,12 +34,15 @@ WAKE_EVERY = 0.25
 
 class Feed(Protocol):
     spec: Spec
+    clock: Clock
 
     def wait(self, queue: Queue, timeout: float | None) -> None:
         """Return when the queue has a step that is due."""
 
     def refill(self, queue: Queue) -> None:
         """A step was taken."""
+
+    def report(self, queue: Queue) -> Report: ...
 
 
 class ServiceFeed:
@@ -70,6 +68,8 @@ class ServiceFeed:
         self._hello = msgspec.structs.replace(hello, inbox=self._inbox.path)
         self._introduced = False
         self._broken = ""
+        self.clock = Clock()
+        self._report: Report | None = None
 
     def _await_greeting(self, wait: float) -> m.Greet:
         deadline = time.monotonic() + wait
@@ -87,11 +87,34 @@ class ServiceFeed:
     def refill(self, queue: Queue) -> None:
         self._inbox.release()
         if not self._broken and (ask := queue.ask()):
+            ask.timing = self.clock.lap()
             self._link.send(ask)
             self._receive(queue, 0)
 
+    def report(self, queue: Queue) -> Report:
+        self._report, deadline = None, time.monotonic() + sockets.ABSENCE
+        while time.monotonic() < deadline:
+            self._link.send(m.Query(self.clock.lap()))
+            again = time.monotonic() + FIRST_REMINDER
+            while time.monotonic() < again and not self._broken:
+                self._receive(queue, WAKE_EVERY)
+                if self._report:
+                    return self._report
+            if self._broken:
+                break
+            self._check()
+        raise ServiceError(self._broken or f"the service at {self.address.text} does not answer")
+
     def wait(self, queue: Queue, timeout: float | None) -> None:
-        began = heard = seen = time.monotonic()
+        began = time.monotonic()
+        try:
+            self._wait(queue, timeout, began)
+        finally:
+            self.clock.waited(began)
+
+    def _wait(self, queue: Queue, timeout: float | None, began: float) -> None:
+        heard = seen = began
+        asked_why = False
         # A batch can take long to cross a network, and a broken connection is noticed anyway.
         reminder, wait = MAX_REMINDER if self._taps.fds else FIRST_REMINDER, 0.0
         while True:
@@ -108,9 +131,13 @@ class ServiceFeed:
                 self._say_hello(queue)
                 heard = now
             elif ask:
+                ask.timing = self.clock.lap(began)
                 self._link.send(ask)
             if queue.due():
                 return
+            if not asked_why and self.clock.is_long(now - began) and (cut := queue.missing()):
+                asked_why = True
+                self._link.send(m.Why(cut))
             if self._link.connected:
                 seen = now
             if now - heard >= WAKE_EVERY or seen != now:
@@ -172,6 +199,10 @@ class ServiceFeed:
             match message:
                 case m.Pace():
                     queue.pace = message
+                case m.Status():
+                    self._report = message.report
+                case m.Because():
+                    log.warning("a batch is taking unusually long: %s", printable(message.text))
                 case m.Pools():
                     self._taps.follow(message.data_ports)
                 case m.Refused():
@@ -191,53 +222,3 @@ class ServiceFeed:
             self._broken = f"{service} was restarted, and a live source cannot be replayed"
         else:
             self._say_hello(queue)
-
-
-class InlineFeed:
-    """Makes each batch when it is due, with the planner and maker that a service would use."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self.spec = bundle.spec
-        self._order = bundle.load("order")
-        self._planner = planner_for(self.spec, lambda: self._order[0])
-        self._maker = Maker(self.spec, bundle.load, bundle.settings.threads)
-        self._epoch = 0
-
-    def refill(self, queue: Queue) -> None:
-        if queue.position.epoch != self._epoch:
-            for epoch in range(self._epoch, min(queue.position.epoch, self._epoch + 1024)):
-                self._planner.forget(epoch)
-            self._epoch = queue.position.epoch
-
-    def wait(self, queue: Queue, timeout: float | None) -> None:
-        with generators_kept():
-            while True:
-                queue.ask(urgent=True)
-                if queue.due():
-                    return
-                self._work(queue)
-
-    def _work(self, queue: Queue) -> None:
-        cut = queue.summary()[0][0]
-        match plan := self._planner.plan(cut):
-            case Order():
-                queue.answer(cut, self._make(plan))
-            case Length():
-                queue.learn_length(plan.epoch, plan.samples)
-            case Failure():
-                queue.answer(cut, plan)
-                self._planner.retry(cut.epoch)
-            case [Scan() as need, *_]:
-                self._planner.learn(need, run_scan(self._maker, need))
-            case [Sample() as need]:
-                self._planner.learn(need, run_sampler(self.spec, *self._order, need.epoch))
-
-    def _make(self, order: Order) -> Any:
-        arena = Arena()
-        try:
-            (written,) = write_run(self._maker, [order], arena)
-        except Failed as failed:
-            # The real exception, with its frames, is what a debugger wants.
-            error, cause = failed.failure.error(), failed.__cause__
-            raise error from cause or error.__cause__
-        return Parcel(Loan(arena.buffer, set()), written)

@@ -13,12 +13,13 @@ from typing import Any, Self
 
 import msgspec
 
-from dataloader.client import checkpoint
+from dataloader.client import checkpoint, control
 from dataloader.client.devices import Device
-from dataloader.client.feeds import Feed, InlineFeed, ServiceFeed
+from dataloader.client.feeds import Feed, ServiceFeed
+from dataloader.client.inline import InlineFeed
 from dataloader.client.queue import Queue
 from dataloader.client.reading import Reading, from_environment
-from dataloader.client.service import Service, scale, settings_from
+from dataloader.client.service import Service, settings_from
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
 from dataloader.pipeline.batch import Batch
 from dataloader.pipeline.cuts import LastBatch, Position, Step
@@ -84,8 +85,8 @@ class Loader:
         device: Any = None,
     ) -> None:
         self._batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
-        count = worker_count(workers, from_environment("LOCAL_WORLD_SIZE"))
-        self._settings = settings_from(count, threads, task_timeout, worker_memory)
+        sharers = from_environment("LOCAL_WORLD_SIZE")
+        self._settings = settings_from(workers, threads, task_timeout, worker_memory, sharers)
         self._prepare(
             Reading.check(
                 rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
@@ -243,6 +244,7 @@ class Loader:
                 f"skip_errors(max_share={share:g}) allows of {length}. The last: {lines[-1]}"
             )
         self._skipped += len(lines)
+        self._start().clock.skipped += len(lines)
         for line in lines:
             if line not in self._logged:
                 self._logged.add(line)
@@ -295,11 +297,17 @@ class Loader:
         """Set the number of workers in each pool. The batches stay the same."""
         self._check_open()
         if isinstance(self._feed, ServiceFeed):
-            scale(self._feed.address, workers)
+            control.scale(self._feed.address, workers)
         elif self._feed is None:
-            self._settings = msgspec.structs.replace(self._settings, workers=worker_count(workers))
+            self._settings = msgspec.structs.replace(
+                self._settings, workers=worker_count(whole("workers", workers)), auto=False
+            )
         else:
             raise ConfigError("this loader runs inline (workers=0), and has no pool to scale")
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time goes, as JSON-safe data with a one-sentence "verdict"."""
+        return msgspec.to_builtins(self._start().report(self._queue))  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Stop what this loader started. Batches that you hold stay valid."""

@@ -96,6 +96,9 @@ class Queue:
                 break
         return None
 
+    def missing(self) -> Cut | None:
+        return next((cut for cut, answer in self._credits.items() if answer is None), None)
+
     def next_answers(self, count: int) -> list[Any]:
         """Those that have come for the first `count` credits."""
         return [answer for answer in islice(self._credits.values(), count) if answer is not None]

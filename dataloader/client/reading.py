@@ -75,7 +75,9 @@ class Reading:
         )
 
     def hello(self) -> ClientHello:
-        return ClientHello("", self.world_size, self.prefetch, self.prefetch_bytes, [], [])
+        return ClientHello(
+            "", self.world_size, self.prefetch, self.prefetch_bytes, [], [], rank=self.rank
+        )
 
 
 def from_environment(name: str) -> int:

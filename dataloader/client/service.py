@@ -8,12 +8,13 @@ import socket
 import subprocess
 import sys
 import weakref
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, get_args
 
 import msgspec
 
+from dataloader.client import control
 from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
 from dataloader.pipeline.cuts import LastBatch
 from dataloader.pipeline.sampler import BatchSampler, Sampler
@@ -23,7 +24,6 @@ from dataloader.transport.address import Address
 from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import ONE_THREAD, worker_count
 from dataloader.transport.keys import KeyPath
-from dataloader.transport.sockets import ABSENCE, Link
 
 CLOSE_WAIT = 10
 _INSTALLED_IN = Path(__file__).absolute().parents[2]  # sys.path may name it only as ""
@@ -72,7 +72,12 @@ class Service:
     def scale(self, workers: int) -> None:
         """Set the number of workers in each pool."""
         self._check()
-        scale(self._address, workers)
+        control.scale(self._address, workers)
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time goes, as JSON-safe data with a one-sentence "verdict"."""
+        self._check()
+        return msgspec.to_builtins(control.status(self._address))  # type: ignore[no-any-return]
 
     def wait(self) -> None:
         """Block until the service is closed. Raises `ServiceError` if it fails."""
@@ -120,25 +125,19 @@ def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) ->
             address.remove()
 
 
-def scale(address: Address, workers: int, pool: str | None = None) -> list[str]:
-    """Ask a service to resize its pools, and return their names."""
-    request = m.Scale(worker_count(whole("workers", workers)), pool)
-    with closing(Link(address)) as link:
-        pools: list[str] = link.ask(request, m.Scaled, ABSENCE).pools
-    if not pools:
-        which = f"named {pool!r}" if pool else "to scale"
-        raise ServiceError(
-            f"the service at {address.text} has no pool {which}; start one with `dataloader worker`"
-        )
-    return pools
-
-
 def settings_from(
-    workers: int, threads: int, task_timeout: float, worker_memory: int | str | None
+    workers: int | str,
+    threads: int,
+    task_timeout: float,
+    worker_memory: int | str | None,
+    sharers: int = 1,
 ) -> m.Settings:
+    count = worker_count(workers, sharers)
     memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
     threads = whole("threads", threads, 1)
-    return m.Settings(workers, threads, seconds("task_timeout", task_timeout), memory)
+    return m.Settings(
+        count, threads, seconds("task_timeout", task_timeout), memory, workers == "auto"
+    )
 
 
 def check_last_batch(last_batch: LastBatch | None) -> None:
@@ -168,7 +167,7 @@ def serve(
     default. The service runs until it is closed or collected, or this process ends.
     """
     batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
-    settings = settings_from(worker_count(workers), threads, task_timeout, worker_memory)
+    settings = settings_from(workers, threads, task_timeout, worker_memory)
     check_last_batch(last_batch)
     address = Address.parse(bind, key)
     return Service(batching.build(last_batch), settings, address)

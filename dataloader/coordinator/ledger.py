@@ -86,6 +86,7 @@ class Ledger:
         """Something has changed for the client: set its pace anew, and give it a turn."""
         if self.clients.get(client.recipient.client) is client:
             pace = self._costs.pace(client, self._crew.expected(), len(self.clients))
+            client.cramped = client.hello.prefetch_bytes < self._costs.nbytes * pace.window // 2
             if announce or pace != client.pace:
                 client.pace = pace
                 self._send(client.recipient.client, pace)

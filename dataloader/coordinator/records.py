@@ -53,6 +53,9 @@ class Client:
     answered: int = 0
     nbytes: int = 0  # of the answered ones
     spent: int = 0
+    waited: float = 0
+    elapsed: float = 0
+    cramped: bool = False  # its byte bound holds fewer batches than would keep the workers busy
     reach: Reach = None
     shares_until: int = 0  # until it has spent so many, it is in step with another client
     told: Length | None = None  # since it last spoke; once is enough for all its credits
@@ -100,6 +103,7 @@ class Worker:
     tasks: deque[Task] = field(default_factory=deque)  # it does them in order
     heard: float = 0  # when its first task began, or last moved
     overdue: bool = False
+    memory: int = 0
     lanes: set[int] = field(default_factory=set)
     epoch: int | None = None  # the last in which it read a stream
 

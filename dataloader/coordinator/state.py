@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from dataloader.coordinator import advice
+from dataloader.coordinator.books import Books, Totals
 from dataloader.coordinator.crew import Crew
 from dataloader.coordinator.dispatcher import Dispatcher
 from dataloader.coordinator.ledger import Ledger
@@ -20,12 +22,14 @@ from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.pace import Costs
 from dataloader.coordinator.records import Client, Worker
 from dataloader.coordinator.supervisor import Supervisor
+from dataloader.pipeline.cuts import Cut
 from dataloader.pipeline.orders import Sample
 from dataloader.pipeline.planner import Planner
 from dataloader.transport import messages as m
 
 OWN_POOL = "local"
 PINGS_PER_TICK = 64
+DEMAND_EVERY = 0.4
 Instruction = tuple[bytes, Any]  # send this message to that peer
 
 
@@ -57,7 +61,8 @@ class Coordinator:
         parts = greet, planner, self.ledger, self.crew, self.needs, self._send
         self.dispatcher = Dispatcher(*parts)
         self.supervisor = Supervisor(*parts, self.costs)
-        self.pools: dict[bytes, str] = {}
+        self.books, self._told = Books(), Totals()
+        self.pools: dict[bytes, m.PoolHello] = {}
         self._sizes: dict[str, int] = {}  # by name, so that a replaced pool gets its size back
         self._data_ports: dict[bytes, m.DataPort] = {}
         self._unpinged: list[bytes] = []
@@ -68,8 +73,12 @@ class Coordinator:
         client, worker = self.ledger.clients.get(peer), self.crew.workers.get(peer)
         match event:
             case m.Ask() if client:
+                self._time(client, event.timing, now)
                 self.ledger.ask(client, event)
             case m.Done() if worker:
+                self.books.advance(now, len(self.crew.workers))
+                self.books.task(event)
+                worker.memory = event.memory or worker.memory
                 self.supervisor.done(worker, event, now)
             case m.Busy() if worker:
                 self.crew.hear(worker, now)
@@ -86,7 +95,17 @@ class Coordinator:
             case m.PoolHello():
                 self._pool_hello(peer, event, now)
             case m.Exited():
+                self.books.restarts += event.replaced
                 self.supervisor.exited(event)
+            case m.Query():
+                if client:
+                    self._time(client, event.timing, now)
+                parts = self.pools, self.crew.workers.values(), self.ledger.clients.values()
+                self._send(peer, m.Status(advice.report(self._greet.spec, self.books, *parts)))
+            case m.Why() if client:
+                self._explain(client, event.cut)
+            case m.Because():
+                self._send(event.client, event)
             case m.Scale():
                 self._scale(peer, event)
             case Sampled():
@@ -95,6 +114,7 @@ class Coordinator:
             case Tick():
                 self.supervisor.tick(now)
                 self._ping_some()
+                self._tell_demand()
             case Gone():
                 self._forget(peer, now)
             case _:
@@ -115,6 +135,35 @@ class Coordinator:
         self.crew.add(worker)
         if worker.bound is not None:  # clients may be waiting for its lane
             self.ledger.turns.update(dict.fromkeys(self.ledger.clients.values()))
+
+    def _time(self, client: Client, timing: m.Timing, now: float) -> None:
+        self.books.advance(now, len(self.crew.workers))
+        self.books.client(timing)
+        client.waited += timing.waited
+        client.elapsed += timing.elapsed
+
+    def _tell_demand(self) -> None:
+        lately, lanes = self.books.totals.since(self._told), self._greet.spec.lanes
+        # Each worker must have had its say, or slow batches would look like idleness.
+        if (
+            lately.elapsed
+            and lately.clock > DEMAND_EVERY
+            and lately.made >= 2 * len(self.crew.workers)
+        ):
+            self._told = self.books.totals.since(Totals())
+            may_shrink = not lanes or (lanes.skips and not lanes.live)  # else a lane is read again
+            for pool, hello in self.pools.items():
+                if hello.auto:
+                    self._send(pool, m.Demand(lately.waiting, lately.idle, may_shrink))
+
+    def _explain(self, client: Client, cut: Cut) -> None:
+        sampling = Sample(cut.epoch) in self.needs.pending
+        found = advice.obstacle(client.credits.get(cut), self.crew.workers.values(), sampling)
+        peer = client.recipient.client
+        if isinstance(found, str):
+            self._send(peer, m.Because(peer, found))
+        else:
+            self._send(found.pool, m.Inspect(peer, found.id))
 
     def _ping_some(self) -> None:
         """Only a failed send shows that a peer has gone, so all are pinged in rotation."""
@@ -137,16 +186,18 @@ class Coordinator:
         for running in hello.running:  # one that hung before we started will never say hello
             if running not in self.crew.workers:
                 self.supervisor.expect(Worker(running, peer), now)
-        if hello.name == OWN_POOL and OWN_POOL in self._sizes:  # the last one's workers died
+        if hello.name == OWN_POOL and self.books.totals.made:  # the last one's workers died
             for worker in self.crew.workers:
                 self._send(worker, m.Ping())
-        self.pools[peer] = hello.name
+        self.pools[peer] = hello
         if hello.data_port:
             self._data_ports[peer] = hello.data_port
             self._announce(self.ledger.clients.values())
-        if hello.name == OWN_POOL:
+        if hello.name == OWN_POOL and not hello.auto:
             self._sizes.setdefault(OWN_POOL, hello.workers)  # it may have been scaled before us
-        if (size := self._sizes.get(hello.name, hello.workers)) != hello.workers:
+        size = self._sizes.get(hello.name)
+        if size is not None and (hello.auto or size != hello.workers):
+            hello.auto = False
             self._send(peer, m.Scale(size))
 
     def _announce(self, clients: Iterable[Client]) -> None:
@@ -156,12 +207,13 @@ class Coordinator:
                 self._send(client.recipient.client, pools)
 
     def _scale(self, peer: bytes, scale: m.Scale) -> None:
-        names = set(self.pools.values())
+        names = {pool.name for pool in self.pools.values()}
         if self._greet.settings.workers:
             names.add(OWN_POOL)  # even while it is starting
         chosen = names if scale.pool is None else names & {scale.pool}
         self._sizes |= dict.fromkeys(chosen, scale.workers)
-        for pool, name in self.pools.items():
-            if name in chosen:
+        for pool, hello in self.pools.items():
+            if hello.name in chosen:
+                hello.auto = False
                 self._send(pool, m.Scale(scale.workers))
         self._send(peer, m.Scaled(sorted(chosen)))

@@ -15,6 +15,7 @@ from dataloader.pipeline.context import Key, Scope
 from dataloader.pipeline.fields import Ragged, Samples
 from dataloader.pipeline.rows import Rows
 from dataloader.pipeline.stages import Stage, StageFailure
+from dataloader.pipeline.timing import Stopwatch
 
 
 class Store(Protocol):
@@ -32,23 +33,30 @@ class Cache:
         self._store, self._before, self._owned = store, before, owned
         self._lends = not all(stage.declares("_reads_only") for stage in after)
 
-    def read(self, source: Rows, rows: Indices, key: Key) -> Samples:
+    def read(
+        self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str
+    ) -> Samples:
         indices = source.indices(rows)
         assert indices is not None
         parts: list[Any] = [self._store.get(index) for index in indices.tolist()]
         if missing := [at for at, part in enumerate(parts) if part is None]:
-            fresh = self._compute(source, rows[missing], key)
+            fresh = self._compute(source, rows[missing], key, watch, reading)
             for row, at in enumerate(missing):
                 parts[at] = _one(fresh, row)
                 self._store.put(int(indices[at]), parts[at])
         samples = fields.join(parts)
         return fields.copied(samples) if self._lends else samples
 
-    def _compute(self, source: Rows, rows: Indices, key: Key) -> Samples:
+    def _compute(
+        self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str
+    ) -> Samples:
         before = self._draws()
+        watch.lap("cache")
         with Scope(key) as scope:  # its own, to keep what it allocates out of the slab
             try:
-                samples = stages.apply(self._before, fields.unshare(source.read(rows)))
+                samples = fields.unshare(source.read(rows))
+                watch.lap(reading)
+                samples = stages.apply(self._before, samples, watch)
             except StageFailure as failure:
                 failure.row = None  # it counts only the missing rows
                 raise

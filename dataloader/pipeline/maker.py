@@ -1,7 +1,6 @@
 """Making one batch from its order: read, transform, stack; and find the sample when that fails."""
 
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from dataloader.pipeline.rows import IndexRows, LaneRows, Rows, index_reader
 from dataloader.pipeline.shards import Stream
 from dataloader.pipeline.spec import Spec
 from dataloader.pipeline.stages import StageFailure
+from dataloader.pipeline.timing import Stopwatch
 
 Load = Callable[[str], tuple[Any, Sequence[Any]]]  # a fresh copy of a part, and its generators
 NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
@@ -40,7 +40,7 @@ class Maker:
         self.spec = spec
         # Told what is about to be done and to which sample, in case that kills the process.
         self.note: Callable[[str, int | None], None] = lambda text, index: None
-        self.reading = 0.0  # seconds spent in a stream's readers
+        self.watch = Stopwatch()  # its caller puts a new one here for each task
         recipe: Recipe
         recipe, owned = load("recipe")
         self._stages, self._owned = recipe.stages, list(owned)
@@ -68,6 +68,11 @@ class Maker:
             parts = [self._dataset, *(stage.function for stage in recipe.stages)]
             self.rowwise = spec.max_skipped is None and all(map(_is_rowwise, parts))
 
+    @property
+    def reading(self) -> str:
+        """The name of the stage that reads the dataset."""
+        return f"{self.spec.name}.next"
+
     def make(
         self,
         order: Order,
@@ -81,9 +86,7 @@ class Maker:
             self._open()
         source: Rows
         if self.spec.lanes:
-            began = time.perf_counter()
             source = LaneRows(self.readers, order, carried)
-            self.reading += time.perf_counter() - began
             self.note("", None)
         else:
             source = IndexRows(self.spec, self._read, order)
@@ -123,22 +126,25 @@ class Maker:
         self._owned += [new for new in attributes if is_generator(new) and new not in self._owned]
         self._opened = True
         self.note("", None)
+        self.watch.lap(f"{self.spec.name}.open")
 
     def _run(self, source: Rows, rows: Indices, scope: Scope) -> Fields:
         with scope:
             if self._random or self._owned:
                 scope.seed(self._owned)
             if self._cache:
-                samples = self._cache.read(source, rows, scope.key)
+                samples = self._cache.read(source, rows, scope.key, self.watch, self.reading)
             else:
                 samples = source.read(rows)
                 samples = fields.unshare(samples) if self._lends else samples
-            samples = stages.apply(self._stages, samples)
+            self.watch.lap("cache" if self._cache else self.reading)
+            samples = stages.apply(self._stages, samples, self.watch)
             try:
                 columns = fields.stack(samples)
                 fields.refuse_ragged(columns)
             except Exception as error:
                 raise StageFailure("stacking") from error
+            self.watch.lap("stacking")
             return columns
 
     def _try_alone(

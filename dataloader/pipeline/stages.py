@@ -9,6 +9,7 @@ from dataloader.errors import ConfigError, nearest
 from dataloader.pipeline import fields
 from dataloader.pipeline.batch import Fields
 from dataloader.pipeline.fields import Ragged, Samples
+from dataloader.pipeline.timing import Stopwatch
 
 
 class Transform(ABC):
@@ -129,7 +130,7 @@ class Stage:
 _LEVELS = ("samples", "fields")
 
 
-def apply(stages: Sequence[Stage], samples: Samples) -> Samples:
+def apply(stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None) -> Samples:
     moved = False  # whether a stage may have reordered or dropped samples
     for stage in stages:
         try:
@@ -137,5 +138,7 @@ def apply(stages: Sequence[Stage], samples: Samples) -> Samples:
         except StageFailure as failure:
             failure.row = None if moved else failure.row
             raise
+        if watch:
+            watch.lap(stage.name)
         moved |= not (stage.per_sample or isinstance(stage.function, TensorTransform))
     return samples

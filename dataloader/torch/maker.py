@@ -31,7 +31,7 @@ class Reply(NamedTuple):
 
 class TorchMaker(Maker):
     def __init__(self, spec: Spec, job: Job, requests: Requests) -> None:
-        self.spec, self.rowwise, self.reading = spec, False, 0.0
+        self.spec, self.rowwise = spec, False
         self._job, self._requests = job, requests
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None

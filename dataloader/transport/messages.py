@@ -13,6 +13,7 @@ from dataloader.pipeline.cuts import Count, Cut
 from dataloader.pipeline.failure import Failure, printable
 from dataloader.pipeline.orders import Length, Order, Scan, Scanned
 from dataloader.pipeline.spec import Spec
+from dataloader.transport.reports import Report
 
 log = logging.getLogger("dataloader")
 VERSION = 1
@@ -39,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True):
     threads: int = 1
     task_timeout: float = 600
     worker_memory: int | None = None
+    auto: bool = False  # that pool sizes itself
     bound: bool = False  # each lane has a worker of its own, which gets all its tasks in order
     # Over TCP: the coordinator's `Address.path`, the interface that it listens on, its door's name.
     host: str = ""
@@ -90,6 +92,15 @@ class PoolHello(Message):
     workers: Workers
     running: Annotated[list[bytes], msgspec.Meta(max_length=2 * MAX_WORKERS)] = []
     data_port: DataPort | None = None
+    auto: bool = False
+
+
+class Demand(Message):
+    """To a pool that sizes itself: the shares of their time that trainers and workers waited."""
+
+    waiting: float
+    idle: float
+    may_shrink: bool
 
 
 class Scale(Message):
@@ -115,6 +126,7 @@ class Exited(Message):
     doing: str = ""
     how: str = ""
     index: int | None = None
+    replaced: bool = False
 
 
 # Workers
@@ -162,6 +174,9 @@ class Done(Message):
     failure: Failure | None = None
     scanned: Scanned | None = None
     unreachable: list[bytes] = []
+    stages: dict[Name, Seconds] = {}
+    slowest: tuple[Seconds, Cut] | None = None
+    memory: Count = 0  # the worker's own, if measured
 
 
 # Clients
@@ -177,6 +192,7 @@ class ClientHello(Message):
     credits: Cuts
     held: Annotated[list[tuple[Cut, Count]], msgspec.Meta(max_length=MAX_CREDITS)]
     reach: list[bytes] | None = None  # over TCP, the pools that it can get batches from
+    rank: Count = 0
 
 
 class Pools(Message):
@@ -191,11 +207,20 @@ class Reach(Message):
     pools: list[bytes]
 
 
+class Timing(msgspec.Struct, frozen=True, array_like=True):
+    """A client's seconds and skipped samples since it last told them."""
+
+    waited: Seconds = 0
+    elapsed: Seconds = 0
+    skipped: Count = 0
+
+
 class Ask(Message):
     """New credits, in the order needed, and old ones that were used or given up."""
 
     credits: Cuts
     spent: Cuts
+    timing: Timing = Timing()
 
 
 class Pace(Message):
@@ -208,6 +233,35 @@ class Pace(Message):
 class Refused(Message):
     cut: Cut
     failure: Failure
+
+
+class Why(Message):
+    """A client asks what a late batch is waiting for, and gets a `Because`."""
+
+    cut: Cut
+
+
+class Inspect(Message):
+    """The coordinator passes that question to a worker's pool."""
+
+    client: bytes
+    worker: bytes
+
+
+class Because(Message):
+    client: bytes
+    text: str
+
+
+# Anyone
+
+
+class Query(Message):
+    timing: Timing = Timing()
+
+
+class Status(Message):
+    report: Report
 
 
 # Between a worker and a client
@@ -229,10 +283,37 @@ class Release(Message):
 
 
 ToCoordinator = (
-    Fetch | Reach | PoolHello | WorkerHello | ClientHello | Ask | Done | Busy | Exited | Scale
+    Query
+    | Why
+    | Because
+    | Fetch
+    | Reach
+    | PoolHello
+    | WorkerHello
+    | ClientHello
+    | Ask
+    | Done
+    | Busy
+    | Exited
+    | Scale
 )
 ToPeer = (
-    Chunk | Pools | Greet | Ping | Scale | Scaled | Kill | Make | Read | Pace | Refused | Length
+    Status
+    | Demand
+    | Inspect
+    | Because
+    | Chunk
+    | Pools
+    | Greet
+    | Ping
+    | Scale
+    | Scaled
+    | Kill
+    | Make
+    | Read
+    | Pace
+    | Refused
+    | Length
 )
 OnChannel = Delivery | Release
 _DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {

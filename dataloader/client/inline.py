@@ -1,0 +1,83 @@
+"""Filling a queue in this process, for `workers=0`."""
+
+import time
+from typing import Any
+
+from dataloader.client.clock import Clock
+from dataloader.client.queue import Queue
+from dataloader.coordinator import advice
+from dataloader.coordinator.books import Books
+from dataloader.pipeline.context import generators_kept
+from dataloader.pipeline.failure import Failed, Failure
+from dataloader.pipeline.lanes import planner_for
+from dataloader.pipeline.maker import Maker
+from dataloader.pipeline.orders import Length, Order, Sample, Scan
+from dataloader.pipeline.planner import run_sampler
+from dataloader.pipeline.timing import Stopwatch
+from dataloader.transport import messages as m
+from dataloader.transport.bundle import Bundle
+from dataloader.transport.codec import Arena
+from dataloader.transport.inbox import Loan, Parcel
+from dataloader.transport.packing import run_scan, write_run
+from dataloader.transport.reports import Report
+
+
+class InlineFeed:
+    """Makes each batch when it is due, with the planner and maker that a service would use."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.spec = bundle.spec
+        self._order = bundle.load("order")
+        self._planner = planner_for(self.spec, lambda: self._order[0])
+        self._maker = Maker(self.spec, bundle.load, bundle.settings.threads)
+        self._epoch = 0
+        self.clock, self._books = Clock(), Books()
+
+    def report(self, queue: Queue) -> Report:
+        self._books.client(self.clock.lap())
+        return advice.report(self.spec, self._books, {}, (), ())
+
+    def refill(self, queue: Queue) -> None:
+        if queue.position.epoch != self._epoch:
+            for epoch in range(self._epoch, min(queue.position.epoch, self._epoch + 1024)):
+                self._planner.forget(epoch)
+            self._epoch = queue.position.epoch
+
+    def wait(self, queue: Queue, timeout: float | None) -> None:
+        began, self._maker.watch = time.monotonic(), Stopwatch()
+        with generators_kept():
+            queue.ask(urgent=True)
+            while not queue.due():
+                self._work(queue)
+                queue.ask(urgent=True)
+        self.clock.waited(began)
+        self._books.advance(now := time.monotonic(), 0)
+        self._books.client(self.clock.lap())
+        if (due := queue.due()) and (cut := due[0].cut):
+            stages, slowest = self._maker.watch.seconds, (now - began, cut)
+            self._books.task(m.Done(0, 1, seconds=now - began, stages=stages, slowest=slowest))
+
+    def _work(self, queue: Queue) -> None:
+        cut = queue.summary()[0][0]
+        match plan := self._planner.plan(cut):
+            case Order():
+                queue.answer(cut, self._make(plan))
+            case Length():
+                queue.learn_length(plan.epoch, plan.samples)
+            case Failure():
+                queue.answer(cut, plan)
+                self._planner.retry(cut.epoch)
+            case [Scan() as need, *_]:
+                self._planner.learn(need, run_scan(self._maker, need))
+            case [Sample() as need]:
+                self._planner.learn(need, run_sampler(self.spec, *self._order, need.epoch))
+
+    def _make(self, order: Order) -> Any:
+        arena = Arena()
+        try:
+            (written,) = write_run(self._maker, [order], arena)
+        except Failed as failed:
+            # The real exception, with its frames, is what a debugger wants.
+            error, cause = failed.failure.error(), failed.__cause__
+            raise error from cause or error.__cause__
+        return Parcel(Loan(arena.buffer, set()), written)

@@ -1,0 +1,56 @@
+"""What `loader.stats()`, `dataloader status` and the metrics show. The names here are public."""
+
+import msgspec
+
+
+class SlowBatch(msgspec.Struct):
+    epoch: int
+    start: int  # its first sample's position in the epoch
+    seconds: float
+
+
+class StageReport(msgspec.Struct):
+    name: str
+    share: float  # of the workers' recent busy time
+    seconds: float  # since the coordinator started
+
+
+class PoolReport(msgspec.Struct):
+    name: str
+    workers: int
+    busy: int
+    memory: int  # bytes that its workers do not share
+    auto: bool
+
+
+class ClientReport(msgspec.Struct):
+    rank: int
+    world_size: int
+    epoch: int | None
+    batches: int
+    waited_share: float  # since it connected
+    queued: int
+    queue_size: int
+    queued_bytes: int
+
+
+class Report(msgspec.Struct):
+    """Shares are of the last ten seconds or so of activity; counts are the coordinator's totals."""
+
+    verdict: str
+    pipeline: str
+    workers: int
+    batches: int
+    batches_per_second: float
+    trainer_waited_share: float
+    trainer_waited_seconds: float
+    workers_waited_share: float
+    workers_waited_seconds: float
+    queue_fill: float
+    memory: int
+    restarts: int
+    skipped: int
+    stages: list[StageReport]
+    slowest: list[SlowBatch]
+    pools: list[PoolReport]
+    clients: list[ClientReport]
