@@ -31,7 +31,7 @@ class Reply(NamedTuple):
 
 class TorchMaker(Maker):
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.rowwise, self.reading = spec, False, 0.0
+        self.spec, self.rowwise = spec, False
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None
         self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
