@@ -86,7 +86,12 @@ def trainer_runs(folder):
 
     def trainer(name):
         hf.set_seed(0)
-        sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1)
+        sizes = {
+            "hidden_size": 4,
+            "intermediate_size": 4,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+        }
         model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=SIZE, **sizes))
         seen = log[name] = []
 

@@ -172,7 +172,7 @@ def test_ranks_are_never_guessed(monkeypatch):
 def test_a_rank_that_looks_at_one_batch_is_warned():
     loader = dl.Loader(Numbers(40), 2, workers=0, rank=0, world_size=2)
     next(iter(loader))
-    with pytest.warns(UserWarning, match="an epoch ahead.*peek"):
+    with pytest.warns(UserWarning, match=r"an epoch ahead.*peek"):
         iter(loader)
 
 

@@ -178,7 +178,7 @@ def test_bad_addresses(text, error):
 
 
 def test_connect_says_when_nobody_is_there(address):
-    with pytest.raises(dl.ServiceError, match="no service answered.*dataloader serve"):
+    with pytest.raises(dl.ServiceError, match=r"no service answered.*dataloader serve"):
         dl.connect(address, timeout=0.1)
 
 

@@ -212,7 +212,9 @@ class Pool:
             for sibling in self._children.values():
                 sibling.trail.close()
             hello = m.WorkerHello(self._link.id, child.lane)
-            run_worker(self._address, child.id, hello, self._maker, child.trail, self._gateway.inbox)
+            run_worker(
+                self._address, child.id, hello, self._maker, child.trail, self._gateway.inbox
+            )
 
         return system.fork("worker", run)
 

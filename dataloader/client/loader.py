@@ -1,7 +1,5 @@
 """The loader that a training script iterates: epochs, checkpoints and the life of its feed."""
 
-import logging
-import math
 import os
 import secrets
 import warnings
@@ -20,6 +18,7 @@ from dataloader.client.inline import InlineFeed
 from dataloader.client.queue import Queue
 from dataloader.client.reading import Reading, from_environment
 from dataloader.client.service import Service, settings_from
+from dataloader.client.skips import Skips
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
 from dataloader.pipeline.batch import Batch
 from dataloader.pipeline.cuts import LastBatch, Position, Step
@@ -31,9 +30,6 @@ from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import worker_count
 from dataloader.transport.keys import KeyPath
 from dataloader.transport.packing import read_batch
-
-log = logging.getLogger("dataloader")
-ASSUMED_LENGTH = 1000  # for `max_share`, at the start of an epoch of unknown length
 
 
 class Loader:
@@ -100,8 +96,6 @@ class Loader:
         self._close = weakref.finalize(self, _close, self._resources, self._pid)
         self._turn = 0  # the newest iterator's number
         self._taken = 0  # batches given since the position was last set
-        self._skipped = 0  # samples, in this epoch
-        self._logged: set[str] = set()
 
     @cached_property
     def _pipeline(self) -> Pipeline:
@@ -114,6 +108,10 @@ class Loader:
     @cached_property
     def _queue(self) -> Queue:
         return Queue(self._reading.cutter(self._spec), self._reading.ordered, self._spec.live)
+
+    @cached_property
+    def _skips(self) -> Skips:
+        return Skips(self._spec)
 
     @cached_property
     def _device(self) -> Device:
@@ -185,12 +183,7 @@ class Loader:
             self._turn += 1
         self._queue.seek(position)
         self._taken = 0
-        self._restart_count(skipped)
-
-    def _restart_count(self, skipped: int = 0) -> None:
-        self._skipped = skipped
-        if self._spec.lanes:
-            self._logged.clear()  # a stream's samples are named by their place in an epoch
+        self._skips.restart(skipped)
 
     def _due(self) -> tuple[Step, Any]:
         """The next step and its parcel, waiting if need be. Raises the step's failure."""
@@ -222,11 +215,12 @@ class Loader:
             return None
         batch, skipped = self._open(step, self._device.take(parcel))
         if skipped:
-            self._count_skipped(skipped, step)
+            self._skips.add(skipped, step.after.samples)
+            self._start().clock.skipped += len(skipped)
         self._queue.take(step)
         self._taken += 1
         if step.after.epoch != step.before.epoch:
-            self._restart_count()
+            self._skips.restart()
         assert self._feed
         with suppress(ServiceError):  # this batch is counted, so it must arrive; a wait will raise
             self._feed.refill(self._queue)
@@ -234,21 +228,6 @@ class Loader:
             answers = self._queue.next_answers(ahead)
             self._device.prepare([each for each in answers if not isinstance(each, Failure)])
         return batch
-
-    def _count_skipped(self, lines: list[str], step: Step) -> None:
-        share = self._spec.max_skipped or 0
-        length = self._spec.size or max(ASSUMED_LENGTH, step.after.samples)
-        if self._skipped + len(lines) > math.ceil(share * length):
-            raise DataError(
-                f"{self._skipped + len(lines)} samples have failed in this epoch, more than "
-                f"skip_errors(max_share={share:g}) allows of {length}. The last: {lines[-1]}"
-            )
-        self._skipped += len(lines)
-        self._start().clock.skipped += len(lines)
-        for line in lines:
-            if line not in self._logged:
-                self._logged.add(line)
-                log.warning("skipped: %s", line)
 
     def peek(self) -> Batch:
         """A copy of the next batch. Nothing moves."""
@@ -287,7 +266,7 @@ class Loader:
             return checkpoint.save(spec, Position(position.epoch + 1), 0)
         if self._taken and not self._reading.ordered:
             raise ConfigError("with ordered=False, a state can be taken only between epochs")
-        return checkpoint.save(spec, position, self._skipped)
+        return checkpoint.save(spec, position, self._skips.count)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from any rank's state. Unless `strict` is False, the pipeline must be the same."""
