@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -89,13 +90,21 @@ def run_job(folder):
     cluster = next(line for line in nodes.stdout if line.startswith("cluster")).split()[1]
 
     def workers(count):
-        return until(lambda: len(found := descendants("worker")) == count and found)
+        def look():
+            time.sleep(0.1)  # listing processes without a pause would take a core from Ray
+            return len(found := descendants("worker")) == count and found
+
+        return until(look, 60)
+
+    def free_cpus():
+        return ray.available_resources().get("CPU", 0)
 
     with dl.serve(data, 4, shuffle=True, workers=0, bind="tcp://0.0.0.0:0", key=key) as service:
         options = "--ray", cluster, "-n", "2", "--connect", service.address, "--key", key
         command = subprocess.Popen(
             [sys.executable, "-m", "dataloader.cli.main", "worker", *options]
         )
+        ray.init(cluster)
         first = workers(2)
         with dl.connect(service.address, key, prefetch=4, timeout=30) as loader:
             batches = map(digest, loader)
@@ -108,32 +117,25 @@ def run_job(folder):
             assert [*seen, *batches] == expected
         check_key_is_hidden(key, folder)
 
+        until(lambda: free_cpus() == 0)
         service.scale(1)
-        (last,) = workers(1)
-        last.parent().kill()
-        until(lambda: gone([last]))
-        (last,) = workers(1)
+        (killed,) = workers(1)
+        until(lambda: free_cpus() == 1)
+        killed.parent().kill()
+        until(lambda: gone([killed]))
+        service.scale(2)
+        last = workers(2)
         command.terminate()
         assert command.wait() == 0
-        until(lambda: gone([last]))
+        until(lambda: gone(last))
 
-        lacking = {"excludes": ["shipped.py"]}
+        # This process joined Ray by itself, and shipped nothing.
         with (
-            dl.ray_workers(
-                service.address, 1, key=key, cluster=cluster, runtime_env=lacking
-            ) as bad,
+            dl.ray_workers(service.address, 1, key=key) as lacking,
             pytest.raises(dl.ServiceError, match="No module named 'shipped'"),
         ):
-            bad.wait()
-        assert not ray.is_initialized()
-
-        ray.init(cluster, runtime_env={"working_dir": ".", "excludes": ["my*"]})
-        with dl.ray_workers(service.address, 1, key=key):
-            workers(1)
-            service.scale(2)
-            workers(2)
-            until(lambda: not ray.available_resources().get("CPU"))
-        until(lambda: ray.available_resources().get("CPU") == 2)
+            lacking.wait()
+        until(lambda: free_cpus() == 2)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="ray is not installed")
