@@ -86,8 +86,14 @@ def trainer_runs(folder):
 
     def trainer(name):
         hf.set_seed(0)
-        sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1)
-        model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=SIZE, **sizes))
+        config = hf.BertConfig(
+            vocab_size=SIZE,
+            hidden_size=4,
+            intermediate_size=4,
+            num_hidden_layers=1,
+            num_attention_heads=1,
+        )
+        model = hf.BertForSequenceClassification(config)
         seen = log[name] = []
 
         def watch(_, args, inputs):
