@@ -274,3 +274,9 @@ def _describe(kind: Any) -> str:
     if _is_path(kind):
         return "a path"
     return words.get(kind) or inspect.formatannotation(kind).replace("collections.abc.", "")
+
+
+def loader(keywords: Table, workers: int, **changes: Any) -> dl.Loader:
+    """A loader of this process's own, which gives the batches that the service would."""
+    own = {key: value for key, value in keywords.items() if key not in ("bind", "key")}
+    return dl.Loader(**own | {"workers": workers} | changes, rank=0, world_size=1)

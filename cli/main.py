@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,9 @@ import click
 
 import dataloader as dl
 from dataloader.cli import config, listing
+from dataloader.cli.metrics import Exporter
+from dataloader.client import control
+from dataloader.errors import seconds
 from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
 from dataloader.transport.keys import write_key
@@ -71,7 +75,14 @@ def main() -> None:
     help="Workers to start here; 0 leaves it to `dataloader worker`. Default: CONFIG's, or auto.",
 )
 @key_option
-def serve(file: Path, bind: str | None, key: str | None, workers: int | str | None) -> None:
+@click.option(
+    "--metrics",
+    metavar="[HOST:]PORT",
+    help="Serve Prometheus metrics there. HOST is 127.0.0.1 unless given.",
+)
+def serve(
+    file: Path, bind: str | None, key: str | None, workers: int | str | None, metrics: str | None
+) -> None:
     """Serve the pipeline in the TOML file CONFIG until interrupted."""
     for number in STOP_SIGNALS:
         signal.signal(number, _leave)
@@ -80,6 +91,9 @@ def serve(file: Path, bind: str | None, key: str | None, workers: int | str | No
     key = key and os.path.abspath(os.path.expanduser(key))
     given = bind or os.environ.get("DATALOADER_ADDRESS") or "default"
     address = given if given.startswith("tcp://") else Address.parse(bind).text
+    exporter = None
+    if metrics is not None:
+        exporter = click.get_current_context().with_resource(closing(Exporter(metrics)))
     with config.load(file) as keywords:
         if bind is not None or "bind" not in keywords:
             keywords["bind"] = address
@@ -88,6 +102,8 @@ def serve(file: Path, bind: str | None, key: str | None, workers: int | str | No
         if workers is not None:
             keywords["workers"] = workers
         service = dl.serve(**keywords)
+        if exporter:
+            exporter.address = Address.parse(service.address, keywords.get("key"))
     with service:
         log.info("serving %s at %s", file, service.address)
         service.wait()
@@ -140,6 +156,88 @@ def keygen(file: Path) -> None:
     """Write a new key to FILE. Every host of a TCP service needs a copy."""
     write_key(file)
     log.info("wrote %s; keep it as secret as a password", file)
+
+
+# The next commands import their files when run, so that the others start without rich.
+config_argument = click.argument(
+    "file", metavar="CONFIG", type=click.Path(readable=False, path_type=Path)
+)
+timeout_option = click.option(
+    "--timeout", metavar="SECONDS", default=3.0, help="How long to wait for an answer. Default: 3."
+)
+
+
+@main.command()
+@connect_option
+@key_option
+@timeout_option
+@click.option("--watch", is_flag=True, help="Show it anew each second, until interrupted.")
+@click.option("--json", "as_json", is_flag=True, help="Print each report as one line of JSON.")
+def status(
+    connect: str | None, key: str | None, timeout: float, watch: bool, as_json: bool
+) -> None:
+    """Show a service's pools, its clients and what is slow.
+
+    The exit status is 0 if the service answers, and 1 if not.
+    """
+    from dataloader.cli.status import run
+
+    run(Address.parse(connect, key), seconds("--timeout", timeout), watch, as_json)
+
+
+@main.command()
+@click.argument("workers", metavar="N", type=click.IntRange(min=0))
+@connect_option
+@key_option
+@timeout_option
+@click.option("--pool", metavar="NAME", help="Only the pool of this name. Default: every pool.")
+def scale(
+    workers: int, connect: str | None, key: str | None, timeout: float, pool: str | None
+) -> None:
+    """Set the number of workers in each pool of a service to N."""
+    address = Address.parse(connect, key)
+    for name in control.scale(address, workers, pool, seconds("--timeout", timeout)):
+        click.echo(printable(f"pool {name}: workers set to {workers}"))
+
+
+@main.command()
+@config_argument
+@click.option(
+    "--batch",
+    metavar="K",
+    type=click.IntRange(min=0),
+    help="Only this batch of the first epoch, counted from 0. Default: the first three.",
+)
+@click.option(
+    "--save",
+    metavar="FILE.png",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the batches' images there, as a grid.",
+)
+def check(file: Path, batch: int | None, save: Path | None) -> None:
+    """Make a few of CONFIG's batches, and show each stage's result."""
+    from dataloader.cli.check import run
+
+    run(file, batch, save)
+
+
+@main.command()
+@config_argument
+@click.option(
+    "--workers",
+    metavar="N",
+    type=click.IntRange(min=0),
+    multiple=True,
+    help="A count to measure; may be repeated. Default: 1, 2, 4 and on, while more are faster.",
+)
+@click.option(
+    "--seconds", "each", metavar="SECONDS", default=3.0, help="For each count. Default: 3."
+)
+def bench(file: Path, workers: tuple[int, ...], each: float) -> None:
+    """Measure CONFIG's rate by worker count, and time by stage."""
+    from dataloader.cli.bench import run
+
+    run(file, workers, seconds("--seconds", each))
 
 
 @main.command("list")

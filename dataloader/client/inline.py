@@ -35,7 +35,7 @@ class InlineFeed:
 
     def report(self, queue: Queue) -> Report:
         self._books.client(self.clock.lap())
-        return advice.report(self.spec, self._books, {}, (), ())
+        return advice.report(self.spec, self._books, {}, (), (), inline=True)
 
     def refill(self, queue: Queue) -> None:
         if queue.position.epoch != self._epoch:
@@ -59,9 +59,12 @@ class InlineFeed:
 
     def _work(self, queue: Queue) -> None:
         cut = queue.summary()[0][0]
-        match plan := self._planner.plan(cut):
+        plan, watch = self._planner.plan(cut), self._maker.watch
+        watch.lap("planning")  # or a slow sampler would be taken for slow reads
+        match plan:
             case Order():
                 queue.answer(cut, self._make(plan))
+                watch.lap("sending")
             case Length():
                 queue.learn_length(plan.epoch, plan.samples)
             case Failure():
@@ -69,6 +72,7 @@ class InlineFeed:
                 self._planner.retry(cut.epoch)
             case [Scan() as need, *_]:
                 self._planner.learn(need, run_scan(self._maker, need))
+                watch.lap(self._maker.reading)
             case [Sample() as need]:
                 self._planner.learn(need, run_sampler(self.spec, *self._order, need.epoch))
 

@@ -19,6 +19,7 @@ def report(
     pools: Mapping[bytes, PoolHello],
     workers: Collection[Worker],
     clients: Collection[Client],
+    inline: bool = False,
 ) -> Report:
     recent, totals = books.recent(), books.totals
     by_pool = {pool: PoolReport(hello.name, 0, 0, 0, hello.auto) for pool, hello in pools.items()}
@@ -32,7 +33,7 @@ def report(
     stages.sort(key=lambda stage: -stage.share)
     queues = [_describe(client) for client in clients]
     return Report(
-        verdict=_verdict(spec, recent, stages, len(workers), clients),
+        verdict=_verdict(spec, recent, stages, len(workers), clients, inline),
         pipeline=spec.name,
         workers=len(workers),
         batches=totals.made,
@@ -66,20 +67,27 @@ def _describe(client: Client) -> ClientReport:
 
 
 def _verdict(
-    spec: Spec, recent: Totals, stages: list[StageReport], workers: int, clients: Collection[Client]
+    spec: Spec,
+    recent: Totals,
+    stages: list[StageReport],
+    workers: int,
+    clients: Collection[Client],
+    inline: bool,
 ) -> str:
-    if not workers and not stages:
-        return "there are no workers; start some with `dataloader worker`"
+    if not workers and clients:
+        return "there are no workers; start some with `dataloader worker` or `dataloader scale`"
     if not recent.elapsed or not stages:
         return "too few batches have been read to tell"
     waited = f"the trainer waited {recent.waiting:.0%} of the time"
+    if not clients and not inline:  # the advice would be for a job that has ended
+        return f"no trainer is connected; before that, {waited}"
     heaviest = f"{stages[0].share:.0%} of worker time is {stages[0].name}"
     needed = max(1, math.ceil(recent.needed))
     if recent.waiting < WAITING:
         spare = f"; about {_workers(needed)} would keep up" if needed < workers else ""
         return f"{waited}, so the trainer is the bottleneck, not the data{spare}"
-    if not workers:
-        return f"{waited}; {heaviest}; there are no workers to make batches ahead of it"
+    if inline:
+        return f"{waited}; {heaviest}; with workers=0, no batch is made ahead of it"
     if recent.idle > IDLE:
         why = _why_idle(spec, workers, clients)
         return f"{waited}, yet workers were idle {recent.idle:.0%}: {why}"

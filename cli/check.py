@@ -1,0 +1,122 @@
+"""`dataloader check`: make a few batches in this process, twice, and show each stage's result."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.table import Table
+
+import dataloader as dl
+from dataloader.cli import config, grid, tracing
+from dataloader.cli.screen import counted, show, table, text
+from dataloader.cli.tracing import Sight
+
+BATCHES = 3
+SHOWN_INDICES = 8
+
+
+@dataclass
+class Trace:
+    batch: dl.Batch
+    sights: list[Sight]
+
+
+def run(file: Path, number: int | None, save: Path | None) -> None:
+    with config.load(file) as keywords:
+        traces, live = _trace(keywords, range(BATCHES) if number is None else [number])
+    first = next(iter(traces))
+    show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), "")
+    if save:
+        name = grid.save([trace.batch for trace in traces.values()], save)
+        show(text(f"Drew the field {name!r} in {save}."))
+    if live:
+        show(text("This is a live source, so its batches cannot be made again and compared."))
+        return
+    # Built anew and read backwards, since a worker may start at any batch.
+    with config.load(file) as keywords:
+        again, _ = _trace(keywords, reversed(traces))
+    for number, trace in traces.items():
+        _compare(number, trace, again.get(number))
+    show(text(f"Reproducible: {counted(len(traces), 'batch', 'es')} came out the same twice."))
+
+
+def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Trace], bool]:
+    """Those of the batches that exist, and whether the source is live."""
+    traces = {}
+    with config.loader(keywords, 0, dataset=tracing.traced(keywords["dataset"])) as loader:
+        spec, batches, following = loader._spec, iter(loader), 0
+        reading = f"{spec.name}.next"
+        for number in numbers:
+            if number != following:
+                position = {"epoch": 0, "samples": number * spec.batch_size}
+                loader.load_state_dict(loader.state_dict() | position)
+                batches = iter(loader)
+            tracing.SIGHTS.clear()
+            try:
+                batch, following = next(batches, None), number + 1
+            except dl.DataError as error:
+                raise _failure(number, error, reading) from error
+            if batch is None:
+                break
+            # The last of each, since skipping a sample starts the batch again.
+            seen = {sight.number: sight for sight in tracing.SIGHTS}
+            whole = Sight(len(seen) or 1, "the batch", tracing.describe(batch))
+            seen.setdefault(0, whole._replace(number=0))
+            traces[number] = Trace(batch, [*_named(seen.values(), reading), whole])
+        if not traces:
+            count = "fewer" if spec.size is None else len(loader)
+            raise dl.ConfigError(
+                f"there is no batch {number}: they count from 0, and an epoch has {count}"
+            )
+    return traces, spec.live
+
+
+def _named(sights: Iterable[Sight], reading: str) -> list[Sight]:
+    return [sight._replace(stage=sight.stage or reading) for sight in sorted(sights)]
+
+
+def _failure(number: int, error: dl.DataError, reading: str) -> dl.ConfigError:
+    """Show how far the batch came, and say what stopped it."""
+    sights: list[Sight] = []
+    for sight in tracing.SIGHTS:
+        if sights and sight.number <= sights[-1].number:
+            break  # from here on, samples were tried alone to find the bad one
+        sights.append(sight)
+    message = f"batch {number}: " + str(error).partition("\n\nIn the worker:")[0]
+    if isinstance(error.__cause__, Exception):
+        message += config._line(error.__cause__)
+    if sights := _named(sights, reading):
+        show(_table(sights), "")
+        if error.stage != reading:
+            message += f"\nThe input of {error.stage} came from {sights[-1].stage}, shown above."
+    return dl.ConfigError(message)
+
+
+def _title(number: int, batch: dl.Batch) -> str:
+    title = f"Batch {number}: {counted(batch.size, 'sample')}"
+    if batch.index is None:
+        return title
+    shown = ", ".join(map(str, batch.index[:SHOWN_INDICES]))
+    return f"{title}, at {shown}{', ...' * (batch.size > SHOWN_INDICES)}"
+
+
+def _table(sights: list[Sight]) -> Table:
+    rows = [
+        ("" if row else sight.stage, field.name, field.kind, field.shape)
+        for sight in sights
+        for row, field in enumerate(sight.fields)
+    ]
+    return table(["After", "Field", "Type", "Shape"], rows, names=4)
+
+
+def _compare(number: int, first: Trace, second: Trace | None) -> None:
+    again = {sight.number: sight.fields for sight in second.sights} if second else {}
+    for sight in first.sights:
+        other = again.get(sight.number, [])
+        if changed := sorted({field.name for field in set(sight.fields) ^ set(other)}):
+            raise dl.ConfigError(
+                f"the pipeline is not reproducible: when batch {number} was made again, "
+                f"{sight.stage} gave other values for {', '.join(map(repr, changed))}. Draw random "
+                "numbers from dl.rng(), seed those that a constructor draws, and keep nothing "
+                "from one batch for the next"
+            )

@@ -1,0 +1,99 @@
+"""Stages that note what goes into them and what comes out, for `dataloader check`."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader.pipeline import fields
+from dataloader.pipeline.dataset import Dataset, unwrap, wrap
+from dataloader.pipeline.fields import Samples
+from dataloader.pipeline.stages import Stage
+
+_PLAIN = str | bytes | bytearray | int | float | complex | None
+
+
+class Field(NamedTuple):
+    name: str
+    kind: str
+    shape: str
+    digest: bytes
+
+
+class Sight(NamedTuple):
+    """The samples after a stage. Number 0 is the dataset."""
+
+    number: int
+    stage: str
+    fields: list[Field]
+
+
+# A loader runs a copy of its pipeline, so a list inside the stages would be a copy too.
+SIGHTS: list[Sight] = []
+
+
+@dataclass(frozen=True)
+class Traced(Stage):
+    number: int
+
+    def __call__(self, samples: Samples) -> Samples:
+        if self.number == 1:
+            SIGHTS.append(Sight(0, "", describe(samples)))
+        samples = super().__call__(samples)
+        SIGHTS.append(Sight(self.number, self.name, describe(samples)))
+        return samples
+
+
+def traced(dataset: Dataset) -> Dataset:
+    source, recipe = unwrap(dataset)
+    stages = (Traced(s.verb, s.function, n) for n, s in enumerate(recipe.stages, start=1))
+    # With a cache, which stages run would depend on the batches before.
+    return wrap(source, replace(recipe, stages=tuple(stages), cached=None))
+
+
+def describe(samples: Samples) -> list[Field]:
+    if not isinstance(samples, list):
+        return [_field(name, column) for name, column in fields.leaves(samples)]
+    columns: dict[str, list[Any]] = {}
+    for sample in samples:
+        try:
+            named = fields.as_fields(sample)
+        except TypeError:  # a later stage may yet make fields of it
+            named = {"(sample)": sample}
+        for name, value in fields.leaves(named):
+            columns.setdefault(name, []).append(value)
+    return [_field(name, column) for name, column in columns.items()]
+
+
+def _field(name: str, column: Any) -> Field:
+    values = column if isinstance(column, list) else [column]
+    kinds = dict.fromkeys(str(getattr(v, "dtype", type(v).__name__)) for v in values)
+    shapes = {tuple(getattr(value, "shape", ())) for value in values}
+    if len(set(map(len, shapes))) > 1:
+        sizes = ["..."]
+    else:
+        sizes = [_span(min(axis), max(axis)) for axis in zip(*shapes, strict=True)]
+    if isinstance(column, list):
+        sizes.insert(0, str(len(column)))
+    digest = hashlib.sha256()
+    for part in _contents(column):
+        digest.update(part)
+    return Field(name, " or ".join(kinds), f"({', '.join(sizes)})", digest.digest())
+
+
+def _span(least: int, most: int) -> str:
+    return str(least) if least == most else f"{least}..{most}"
+
+
+def _contents(value: Any) -> Iterator[bytes]:
+    """Other objects count as equal: they have no bytes of their own until a stage gives some."""
+    if isinstance(value, _PLAIN):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.items() if isinstance(value, Mapping) else value:
+            yield from _contents(inner)
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        yield from _contents(array.tolist()) if array.dtype.hasobject else [array.tobytes()]
