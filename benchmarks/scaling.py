@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from . import probes
+from . import probes, tuning
 from .contenders import OURS
 from .isolation import MeasurementError, isolated
 from .machine import cores
@@ -55,6 +55,31 @@ def workers() -> Iterator[str]:
             yield f"{workload}, workers={count}: {statistics.median(rates):,.0f} samples/s"
 
 
+def auto() -> Iterator[str]:
+    n = cores()
+    # Whether it computes, a batch's seconds, the trainer's step, and the counts to beat.
+    cases = [
+        ("CPU-bound", True, 0.01, 0.005 / n, sorted({max(1, n - 1), n, 2 * n})),
+        ("Wait-bound", False, 0.04, 0.005, [8, 16, 32]),
+    ]
+    for name, *pipeline, counts in cases:
+        fixed = {c: isolated(tuning.settled_rate, *pipeline, c, 1, 2.5)[0] for c in counts}
+        rate, size = isolated(tuning.settled_rate, *pipeline, "auto", 6, 4)
+        best = max(fixed, key=fixed.__getitem__)
+        yield (
+            f"{name}: auto settles at {size} workers and {rate:,.0f} batches/s, "
+            f"{rate / fixed[best]:.1%} of the best of {counts} workers (which is {best})"
+        )
+
+
+def timing() -> Iterator[str]:
+    cost, whole = isolated(tuning.timing_cost, 5)
+    yield (
+        f"Always-on timing on small: {cost * 1e6:.2f} of {whole * 1e6:.1f} µs of CPU a batch, "
+        f"{cost / whole:.2%}"
+    )
+
+
 def _time_to_first_batch(count: int) -> tuple[float, float]:
     # The clock starts out here, so that the interpreter's start and the imports count.
     launched = time.time()
@@ -63,7 +88,8 @@ def _time_to_first_batch(count: int) -> tuple[float, float]:
 
 
 CHECKS: dict[str, Callable[[], Iterator[str]]] = {
-    check.__name__: check for check in (sleepers, threads, startup, sharing, growth, idle, workers)
+    check.__name__: check
+    for check in (sleepers, threads, startup, sharing, growth, idle, workers, auto, timing)
 }
 
 

@@ -25,7 +25,7 @@ def run(file: Path, number: int | None, save: Path | None) -> None:
     with config.load(file) as keywords:
         traces, live = _trace(keywords, range(BATCHES) if number is None else [number])
     first = next(iter(traces))
-    show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), "")
+    show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
     if save:
         name = grid.save([trace.batch for trace in traces.values()], save)
         show(text(f"Drew the field {name!r} in {save}."))
@@ -60,8 +60,7 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
                 break
             # The last of each, since skipping a sample starts the batch again.
             seen = {sight.number: sight for sight in tracing.SIGHTS}
-            whole = Sight(len(seen) or 1, "the batch", tracing.describe(batch))
-            seen.setdefault(0, whole._replace(number=0))
+            whole = Sight(-1, "the batch" if seen else reading, tracing.describe(batch))
             traces[number] = Trace(batch, [*_named(seen.values(), reading), whole])
         if not traces:
             count = "fewer" if spec.size is None else len(loader)
@@ -86,7 +85,7 @@ def _failure(number: int, error: dl.DataError, reading: str) -> dl.ConfigError:
     if isinstance(error.__cause__, Exception):
         message += config._line(error.__cause__)
     if sights := _named(sights, reading):
-        show(_table(sights), "")
+        show(_table(sights), more=True)
         if error.stage != reading:
             message += f"\nThe input of {error.stage} came from {sights[-1].stage}, shown above."
     return dl.ConfigError(message)
@@ -111,12 +110,12 @@ def _table(sights: list[Sight]) -> Table:
 
 def _compare(number: int, first: Trace, second: Trace | None) -> None:
     again = {sight.number: sight.fields for sight in second.sights} if second else {}
-    for sight in first.sights:
-        other = again.get(sight.number, [])
-        if changed := sorted({field.name for field in set(sight.fields) ^ set(other)}):
-            raise dl.ConfigError(
-                f"the pipeline is not reproducible: when batch {number} was made again, "
-                f"{sight.stage} gave other values for {', '.join(map(repr, changed))}. Draw random "
-                "numbers from dl.rng(), seed those that a constructor draws, and keep nothing "
-                "from one batch for the next"
-            )
+    if first.sights[-1].fields == again.get(-1):
+        return  # the stages may differ all the same, as when a cache spares them some samples
+    sight = next(sight for sight in first.sights if sight.fields != again.get(sight.number))
+    changed = {field.name for field in set(sight.fields) ^ set(again.get(sight.number, []))}
+    raise dl.ConfigError(
+        f"the pipeline is not reproducible: when batch {number} was made again, {sight.stage} "
+        f"gave other values for {sorted(changed)}.\nDraw random numbers from dl.rng(), seed those "
+        "that a constructor draws, and keep nothing from one batch for the next."
+    )

@@ -1,4 +1,4 @@
-"""Tables for a terminal or a file. Whatever is shown may be users' text, so none of it is markup."""
+"""Tables for a terminal or a file. Anything may be users' text, so nothing is markup."""
 
 from collections.abc import Iterable, Sequence
 
@@ -29,8 +29,9 @@ def page(*parts: RenderableType) -> Group:
     return Group(*[each for part in shown for each in ("", part)][1:])
 
 
-def show(*parts: RenderableType) -> None:
-    Console().print(page(*parts))
+def show(*parts: RenderableType, more: bool = False) -> None:
+    """If `more` is to come, leave a blank line."""
+    Console().print(page(*parts), *[""] * more)
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:

@@ -23,7 +23,7 @@ class Field(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """The samples after a stage. Number 0 is the dataset."""
+    """The samples after a stage. Number 0 is the dataset, and -1 the finished batch."""
 
     number: int
     stage: str
@@ -49,8 +49,7 @@ class Traced(Stage):
 def traced(dataset: Dataset) -> Dataset:
     source, recipe = unwrap(dataset)
     stages = (Traced(s.verb, s.function, n) for n, s in enumerate(recipe.stages, start=1))
-    # With a cache, which stages run would depend on the batches before.
-    return wrap(source, replace(recipe, stages=tuple(stages), cached=None))
+    return wrap(source, replace(recipe, stages=tuple(stages)))
 
 
 def describe(samples: Samples) -> list[Field]:
@@ -80,7 +79,8 @@ def _field(name: str, column: Any) -> Field:
     digest = hashlib.sha256()
     for part in _contents(column):
         digest.update(part)
-    return Field(name, " or ".join(kinds), f"({', '.join(sizes)})", digest.digest())
+    shape = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+    return Field(name, " or ".join(kinds), shape, digest.digest())
 
 
 def _span(least: int, most: int) -> str:
