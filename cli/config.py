@@ -279,4 +279,5 @@ def _describe(kind: Any) -> str:
 def loader(keywords: Table, workers: int, **changes: Any) -> dl.Loader:
     """A loader of this process's own, which gives the batches that the service would."""
     own = {key: value for key, value in keywords.items() if key not in ("bind", "key")}
-    return dl.Loader(**own | {"workers": workers} | changes, rank=0, world_size=1)
+    own.update(changes, workers=workers)
+    return dl.Loader(**own, rank=0, world_size=1)

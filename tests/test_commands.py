@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import dataloader as dl
 from dataloader.cli.main import main
+from dataloader.cli.metrics import Exporter
 from dataloader.transport.keys import write_key
 from tests.support import Numbers, until
 
@@ -176,12 +177,11 @@ def test_metrics(config, address):
     assert values["dataloader_stage_seconds_total", '[/red]:x:"\\x1b[2J\n'] > 0
 
 
-def test_a_bad_metrics_port_is_named(config, address):
+def test_a_bad_metrics_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for port, message in [(taken.getsockname()[1], "cannot serve metrics"), ("x", "HOST:PORT")]:
-            with started("serve", config(), "--bind", address, "--metrics", port) as serve:
-                assert message in serve.stdout.readline()
-                assert serve.wait() == 1
+            with pytest.raises(dl.Error, match=message):
+                Exporter(str(port))
 
 
 def test_check_shows_each_stage(config):

@@ -8,8 +8,9 @@ import pytest
 
 import dataloader as dl
 from dataloader.client import clock
+from dataloader.coordinator.books import Books
 from dataloader.transport.host import usable_cores
-from dataloader.transport.messages import Demand
+from dataloader.transport.messages import Demand, Done, Timing
 from dataloader.workers.sizing import CALM_ROUNDS, MOST, Sizer
 from tests.support import Gate, Numbers, digest, noisy
 
@@ -48,7 +49,7 @@ def test_the_verdict_names_the_slow_stage(dataset, stage, workers):
 
 
 def test_the_verdict_on_a_slow_trainer():
-    stats = stats_after(Numbers(MANY), 4, step=0.5, workers=2)
+    stats = stats_after(Numbers(MANY), 3, step=0.7, workers=2)
     assert "the trainer is the bottleneck" in stats["verdict"]
     assert "about 1 worker would keep up" in stats["verdict"]
 
@@ -56,6 +57,20 @@ def test_the_verdict_on_a_slow_trainer():
 def test_the_verdict_on_too_short_a_queue():
     stats = stats_after(Numbers(MANY, hook=dawdle), 15, workers=4, prefetch=1)
     assert "the queue is too short; raise prefetch from 1" in stats["verdict"]
+
+
+def test_start_up_and_time_between_jobs_are_not_idleness():
+    books = Books()
+    for start in (0, 3600):
+        books.advance(start, 1)
+        books.client(Timing())
+        for second in range(60, 64):
+            books.advance(start + second, 1)
+            books.task(Done(0, 1, seconds=1))
+        assert books.recent().idle < 0.1
+    books.advance(3673, 1)
+    books.client(Timing(elapsed=10))  # but a trainer's long step is
+    assert books.recent().idle > 0.5
 
 
 def test_a_slow_sampler_is_not_taken_for_slow_reads():

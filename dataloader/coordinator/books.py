@@ -9,6 +9,7 @@ from dataloader.transport.messages import Done, Timing
 from dataloader.transport.reports import SlowBatch
 
 RECENT = 10  # seconds of activity that shares are taken over
+SLACK = 0.1  # seconds that messages may take on their way
 MAX_STAGES = 256
 
 
@@ -49,17 +50,23 @@ class Books:
         self._history = deque([Totals()], maxlen=RECENT + 1)  # a second apart
         self._batches: deque[tuple[float, Cut]] = deque(maxlen=256)
         self._last: float | None = None
+        self._gap, self._workers = 0.0, 0
 
     def advance(self, now: float, workers: int) -> None:
         """Time passes only between events, so that an idle service keeps its last figures."""
-        passed = 0 if self._last is None else now - self._last
-        self._last = now
+        self._gap = 0 if self._last is None else now - self._last
+        self._last, self._workers = now, workers
+
+    def _pass(self, seconds: float) -> None:
+        """Count only what an event accounts for, and so not start-up or time between jobs."""
+        passed, self._gap = min(self._gap, seconds + SLACK), 0
         self.totals.clock += passed
-        self.totals.present += passed * workers
+        self.totals.present += passed * self._workers
         if self.totals.clock - self._history[-1].clock >= 1:
             self._history.append(copy.deepcopy(self.totals))
 
     def task(self, done: Done) -> None:
+        self._pass(done.seconds)
         totals = self.totals
         totals.made += done.made
         totals.busy += done.seconds
@@ -70,6 +77,7 @@ class Books:
             self._batches.append(done.slowest)
 
     def client(self, timing: Timing) -> None:
+        self._pass(timing.elapsed)
         self.totals.waited += timing.waited
         self.totals.elapsed += timing.elapsed
         self.skipped += timing.skipped
