@@ -63,8 +63,8 @@ def auto() -> Iterator[str]:
         ("Wait-bound", False, 0.04, 0.005, [8, 16, 32]),
     ]
     for name, *pipeline, counts in cases:
-        fixed = {c: isolated(tuning.settled_rate, *pipeline, c, 1, 2.5)[0] for c in counts}
-        rate, size = isolated(tuning.settled_rate, *pipeline, "auto", 6, 4)
+        fixed = {c: isolated(tuning.settled_rate, *pipeline, c, 1, 2)[0] for c in counts}
+        rate, size = isolated(tuning.settled_rate, *pipeline, "auto", 5, 3)
         best = max(fixed, key=fixed.__getitem__)
         yield (
             f"{name}: auto settles at {size} workers and {rate:,.0f} batches/s, "
