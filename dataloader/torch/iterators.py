@@ -45,6 +45,8 @@ class Iterator(stock._BaseDataLoaderIter):
     def begin(self, loader: Any, progress: Progress) -> None:
         """Start the epoch, from wherever `progress` is."""
         self.progress, self._number, self._slot = progress, progress.delivered, progress.slot
+        # Only next() may be called: Lightning's predict sampler starts again at each iter().
+        self._sampler_iter = iter(self._sampler_iter.__next__, object())
         self._sampler_states: dict[int, Any] = {}
         self._ended: set[int] = set()  # the workers that have read all of an iterable dataset
         if self._iterable and not progress.turns:

@@ -75,8 +75,11 @@ def set_globals(states: Sequence[Any]) -> None:
 def samplers(loader: Any) -> list[Any]:
     """From the outermost inwards."""
     found = [loader._index_sampler]
-    while (inner := getattr(found[-1], "sampler", None)) is not None and inner is not found[-1]:
-        found.append(inner)
+    for outer in found:
+        for name in ("batch_sampler", "sampler"):  # Accelerate's shard wraps a batch sampler
+            inner = getattr(outer, name, None)
+            if inner is not None and not any(inner is each for each in found):
+                found.append(inner)
     return found
 
 
