@@ -8,6 +8,7 @@ import numpy as np
 
 from dataloader.errors import ConfigError, whole
 from dataloader.pipeline.batch import Indices
+from dataloader.pipeline.context import Key
 from dataloader.pipeline.registry import register
 from dataloader.pipeline.shuffle import permute
 
@@ -30,8 +31,8 @@ class Sampler(ABC):
         """The epoch's sample indices, in order."""
 
 
-class SeekableSampler(Sampler):
-    """A sampler that computes any part of an epoch on its own, in no memory per sample."""
+class SeededSampler(Sampler):
+    """What the built-in samplers share. With no seed and no loader, it draws one of its own."""
 
     def __init__(self, size: int, seed: int | None = None) -> None:
         self._size = whole("size", size)
@@ -41,15 +42,19 @@ class SeekableSampler(Sampler):
     def size(self) -> int:
         return self._size
 
+    def _key(self, purpose: bytes, epoch: int) -> Key:
+        return purpose, self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
+
+
+class SeekableSampler(SeededSampler):
+    """A sampler that computes any part of an epoch on its own, in no memory per sample."""
+
     def indices(self, epoch: int = 0) -> Indices:
         return self.between(whole("epoch", epoch), 0, self._size)
 
     @abstractmethod
     def between(self, epoch: int, start: int, stop: int) -> Indices:
         """`indices(epoch)[start:stop]`, for 0 <= start <= stop <= size."""
-
-    def _seed(self) -> int:
-        return self._drawn if self.seed is None else self.seed
 
 
 @register("sequential")
@@ -68,7 +73,7 @@ class RandomSampler(SeekableSampler):
     """Every sample once, in a new order each epoch."""
 
     def between(self, epoch: int, start: int, stop: int) -> Indices:
-        return permute((b"samples", self._seed(), epoch), self._size, start, stop)
+        return permute(self._key(b"samples", epoch), self._size, start, stop)
 
 
 class BatchSampler:

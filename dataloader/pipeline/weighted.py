@@ -1,6 +1,5 @@
 """Samplers that take a number for each sample: its weight, or its length."""
 
-import secrets
 import zlib
 from typing import Any
 
@@ -8,28 +7,15 @@ import numpy as np
 
 from dataloader.errors import ConfigError, whole
 from dataloader.pipeline.batch import Array, Indices
-from dataloader.pipeline.context import Key, digest
+from dataloader.pipeline.context import digest
 from dataloader.pipeline.registry import register
-from dataloader.pipeline.sampler import Sampler
+from dataloader.pipeline.sampler import SeededSampler
 from dataloader.pipeline.shuffle import permute
 from dataloader.pipeline.sources.arrays import Arrays
 
 
-class _Seeded(Sampler):
-    def __init__(self, size: int, seed: int | None) -> None:
-        self._size = whole("size", size)
-        self.seed = None if seed is None else whole("seed", seed)
-        self._drawn = secrets.randbits(63)
-
-    def size(self) -> int:
-        return self._size
-
-    def _key(self, purpose: bytes, epoch: int) -> Key:
-        return purpose, self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
-
-
 @register("weighted")
-class WeightedSampler(_Seeded):
+class WeightedSampler(SeededSampler):
     """Draws samples with chances in proportion to their weights.
 
     Args:
@@ -76,7 +62,7 @@ class WeightedSampler(_Seeded):
 
 
 @register("bucket")
-class BucketSampler(_Seeded):
+class BucketSampler(SeededSampler):
     """Every sample once, with similar lengths in a batch and the batches in random order.
 
     Args:
