@@ -1,6 +1,8 @@
+import ctypes
 import os
 import random
 import signal
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -120,3 +122,28 @@ def test_a_bad_sample_before_the_cache_is_named_and_can_be_skipped():
         dl.Loader(data, 5, workers=0).peek()
     loader = dl.Loader(data.skip_errors(0.1), 5, workers=0)
     assert [batch.pad for _ in range(2) for batch in loader] == [1, 0, 1, 0]
+
+
+def test_a_mix_and_its_sources_cannot_be_cached():
+    data = dl.datasets.mix({"a": Numbers(8), "b": Numbers(8)}, [1, 1], size=4)
+    with pytest.raises(dl.DataError, match="other samples in each epoch"):
+        dl.Loader(data.cache(), 4, workers=0).peek()
+    with pytest.raises(dl.ConfigError, match=r"leave \.cache\(\) out of 'a'"):
+        dl.datasets.mix({"a": Numbers(8).cache()}, [1])
+
+
+def test_a_sample_that_cannot_be_pickled_is_recomputed():
+    data = Numbers(4).map(lambda s: ctypes.pointer(ctypes.c_int(s["label"]))).cache()
+    loader = dl.Loader(data.map(lambda pointer: pointer[0]), 4, workers=0)
+    assert [batch["data"].tolist() for _ in range(2) for batch in loader] == [[0, 1, 2, 3]] * 2
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+def test_importing_torch_before_the_cache_is_not_a_draw():
+    def double(sample):
+        import torch
+
+        return torch.tensor(sample["label"]) * 2
+
+    with dl.Loader(Numbers(4).map(double).cache(), 4, workers=1) as loader:
+        assert loader.peek()["data"].tolist() == [0, 2, 4, 6]

@@ -60,6 +60,11 @@ class Cache:
             except StageFailure as failure:
                 failure.row = None  # it counts only the missing rows
                 raise
+        if scope.key_read:
+            raise StageFailure("cache") from ConfigError(
+                "a mix has other samples in each epoch, and .cache() would repeat the first "
+                "epoch's. Leave out .cache()"
+            )
         if scope.generator is not None or self._draws() != before:
             raise StageFailure("cache") from ConfigError(
                 "the dataset or a transform before .cache() drew random numbers, which every "

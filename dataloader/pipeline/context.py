@@ -27,13 +27,14 @@ def digest(purpose: bytes, *numbers: int, size: int = 16) -> bytes:
 class Scope:
     """One batch, or one read of a stream. Inside `with`, `rng` and `empty` belong to it."""
 
-    __slots__ = ("_token", "allocate", "generator", "key")
+    __slots__ = ("_token", "allocate", "generator", "key", "key_read")
     _token: "Token[Scope | None]"
 
     def __init__(self, key: Key, allocate: Allocate = np.empty) -> None:
         self.key = key
         self.allocate = allocate
         self.generator: np.random.Generator | None = None
+        self.key_read = False  # so what was made inside may differ from one epoch to the next
 
     def __enter__(self) -> "Scope":
         self._token = _current.set(self)
@@ -75,10 +76,17 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
     return allocate(sizes, np.dtype(dtype))
 
 
+def current_key() -> tuple[bytes, int, int, int]:
+    """The purpose, seed, epoch and start of the batch or read in progress; 0 where it has none."""
+    if scope := _current.get():
+        scope.key_read = True
+    purpose, *numbers = scope.key if scope else (b"",)
+    seed, epoch, start = [*numbers, 0, 0, 0][:3]
+    return purpose, seed, epoch, start
+
+
 def current_epoch() -> int:
-    """The epoch of the batch or read in progress; 0 outside one."""
-    scope = _current.get()
-    return scope.key[2] if scope and len(scope.key) > 2 else 0
+    return current_key()[2]
 
 
 def is_generator(value: object) -> bool:

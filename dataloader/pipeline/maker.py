@@ -98,14 +98,14 @@ class Maker:
         skipped: list[str] = []
         while True:
             rows = good if len(good) == size else np.resize(good, size)
-            had_torch = "torch" in sys.modules
+            had_torch, failure = "torch" in sys.modules, None
             try:
                 made = self._run(source, rows, Scope(key, allocate))
             except StageFailure as error:
                 failure = error  # handled outside, or it would be in every later traceback
-            else:
-                if not had_torch and "torch" in sys.modules:
-                    continue  # it was imported just now, so it was not seeded
+            if not had_torch and "torch" in sys.modules:
+                continue  # it was imported just now, so it was neither seeded nor watched
+            if failure is None:
                 pad = size - cut.count + len(skipped)
                 return Made(made, source.indices(rows), size, pad, skipped)
             bad = self._blame(source, rows, key, failure)

@@ -47,7 +47,7 @@ class SharedStore:
             return
         buffers: list[pickle.PickleBuffer] = []
         # Whatever goes wrong, the sample is only computed again.
-        with suppress(OSError, pickle.PicklingError, TypeError, AttributeError):
+        with suppress(Exception):
             data = pickle.dumps(sample, protocol=5, buffer_callback=buffers.append)
             parts = [memoryview(data), *(buffer.raw() for buffer in buffers)]
             head = struct.pack(f"<{1 + len(parts)}Q", len(parts), *map(len, parts))

@@ -79,6 +79,8 @@ class Source:
             raise ConfigError(f"mix takes random datasets, but {name!r} is a stream")
         if recipe.max_skipped is not None:
             raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
+        if recipe.cached is not None:
+            raise ConfigError(f"a mix's sources have no cache; leave .cache() out of {name!r}")
         self.name, self.stages = name, recipe.stages
         self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
 
@@ -147,11 +149,7 @@ class Mix(RandomDataset):
 
     def _when(self, rows: Indices) -> tuple[int, Indices | int]:
         """The loader's seed, and each row's epoch."""
-        scope = context._current.get()
-        if scope is None:
-            return 0, 0
-        key: list[Any] = [*scope.key, 0, 0]
-        purpose, seed, epoch, start = key[:4]
+        purpose, seed, epoch, start = context.current_key()
         left = self._size - start
         if purpose != b"batch" or not 0 < left < len(rows):
             return seed, epoch
