@@ -1,5 +1,6 @@
 import ctypes
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ class LateCuda:
         return self.queued[-1][0]
 
     def record(self):
-        cuda, last = self, self.queued[-1][0]
+        cuda, last = self, self.queued[-1][0] if self.queued else None
 
         class Event:
             def synchronize(self):
@@ -96,6 +97,30 @@ def test_a_slab_goes_back_only_after_its_copy_has_ended(pins, monkeypatch, caplo
     assert (cuda.queued, cuda.pinned) == ([], {})
     assert cuda.pin_calls < 40
     assert caplog.text.count("could not be pinned") == (not pins)
+
+
+class FullCuda(LateCuda):
+    """Every seventh copy finds no memory."""
+
+    copies = 0
+
+    def copy(self, array):
+        self.copies += 1
+        if self.copies % 7 == 0:
+            raise torch.OutOfMemoryError("no room")
+        return super().copy(array)
+
+
+def test_running_out_of_gpu_memory_loses_no_batch(monkeypatch):
+    cuda, seen = FullCuda(), []
+    monkeypatch.setattr("dataloader.client.reading.device_for", lambda name: lambda: Gpu(cuda))
+    with dl.Loader(Numbers(200, WIDE), 2, workers=1, prefetch=6) as loader:
+        batches = iter(loader)
+        while 199 not in seen and loader.epoch == 0:
+            with suppress(torch.OutOfMemoryError):
+                seen += next(batches)["data"][:, -1].tolist()
+    assert seen == list(range(200))
+    assert (cuda.queued, cuda.pinned) == ([], {})
 
 
 @needs_gpu

@@ -75,7 +75,9 @@ class Gpu(Device):
             del self._uploads[parcel]
         for parcel in parcels:
             if parcel not in self._uploads:
-                self._uploads[parcel] = self._start(parcel)
+                # The caller holds a batch that must not be lost. `take` tries again, and raises.
+                with suppress(RuntimeError):
+                    self._uploads[parcel] = self._start(parcel)
 
     def _start(self, parcel: Parcel) -> Upload:
         if parcel.slab is not None and self._can_pin and id(parcel.slab) not in self._pinned:
@@ -86,7 +88,11 @@ class Gpu(Device):
             tensors.append(self._cuda.copy(array))
             return tensors[-1]
 
-        return Upload(host, _convert(host[0], copy, np.copy), tensors, self._cuda.record())
+        try:
+            return Upload(host, _convert(host[0], copy, np.copy), tensors, self._cuda.record())
+        except BaseException:
+            self._cuda.record().synchronize()  # the copies that did start are reading the slab
+            raise
 
     def _pin(self, slab: Array) -> None:
         if not self._cuda.pin(slab):

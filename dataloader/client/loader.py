@@ -116,9 +116,8 @@ class Loader:
     @cached_property
     def _device(self) -> Device:
         device = self._reading.device()
-        self._resources.callback(
-            device.prepare, []
-        )  # its copies must end before slabs are unmapped
+        # Its copies must end before slabs are unmapped.
+        self._resources.callback(device.prepare, [])
         return device
 
     def _check_open(self) -> None:
