@@ -45,7 +45,7 @@ EXAMPLES = {
         m.Refused(CUT, FAILURE),
         Length(1, 10),
     ],
-    "channel": [m.Delivery(1, True, []), m.Release(1)],
+    "channel": [m.Delivery(1, True, [(Cut(0, 0, 1), 0, 8, 0)]), m.Release(1)],
 }
 HEAD = bytes([m.VERSION])
 NEXT_VERSION = bytes([m.VERSION + 1]) + m.encode(m.Busy())[1:]
@@ -204,8 +204,14 @@ BAD_BYTES = {
     "malformed": (framed(HEAD + b"\xc1"), ""),
     "wrong version": (framed(NEXT_VERSION), f"it is in protocol version {m.VERSION + 1}"),
     "oversized": (b"\xff" * 64, "it has "),
-    "unknown slab": (framed(m.encode(m.Delivery(9, False, []))), "slab 9 is unknown"),
-    "no descriptor": (framed(m.encode(m.Delivery(9, True, []))), "slab 9 is unknown"),
+    "unknown slab": (
+        framed(m.encode(m.Delivery(9, False, [(Cut(0, 0, 1), 0, 8, 0)]))),
+        "slab 9 is unknown",
+    ),
+    "no descriptor": (
+        framed(m.encode(m.Delivery(9, True, [(Cut(0, 0, 1), 0, 8, 0)]))),
+        "slab 9 is unknown",
+    ),
 }
 
 

@@ -183,3 +183,13 @@ def test_an_auto_pool_shrinks_and_grows_with_the_same_bytes(monkeypatch, tmp_pat
     slow.unlink()
     with dl.Loader(dataset, 4, shuffle=True, workers=0) as loader:
         assert seen == list(map(digest, islice(loader, len(seen))))
+
+
+def test_a_stage_with_a_very_long_name_is_timed():
+    def stage(fields):
+        return fields
+
+    stage.__name__ = "x" * 300 + "\udcff"
+    with dl.Loader(Numbers(40).map_batches(stage), workers=1, prefetch=2, timeout=30) as loader:
+        assert len(list(loader)) == 40
+        assert "x" * 255 in [each["name"] for each in loader.stats()["stages"]]

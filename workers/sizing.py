@@ -9,8 +9,9 @@ from contextlib import suppress
 import psutil
 
 from dataloader.coordinator.advice import IDLE, WAITING
-from dataloader.transport.host import usable_cores
+from dataloader.transport.host import usable_cores, usable_memory
 from dataloader.transport.messages import Demand
+from dataloader.workers.worker import private_memory
 
 MOST = 128  # or twice the cores; workers that mostly wait would otherwise grow without end
 SPARE_CORES = 0.2
@@ -26,8 +27,12 @@ class Sizer:
         self._then, self._idle = time.monotonic(), _idle_seconds()
 
     def resize(self, size: int, demand: Demand, pids: Iterable[int]) -> int:
-        used, free = self._measure(pids)
-        if psutil.virtual_memory().percent > 100 * (1 - SPARE_MEMORY):
+        used, free, memory = self._measure(pids)
+        # A container's limit is not in the host's figure. The pool may double, so it gets a third.
+        if (
+            psutil.virtual_memory().percent > 100 * (1 - SPARE_MEMORY)
+            or memory > usable_memory() / 3
+        ):
             free = 0
         return self.decide(size, demand, used, free)
 
@@ -43,18 +48,19 @@ class Sizer:
         fitting = size + int((free - SPARE_CORES) / max(1e-3, used / size))
         return max(size, min(wanted, max(fitting, self._start), max(MOST, 2 * usable_cores())))
 
-    def _measure(self, pids: Iterable[int]) -> tuple[float, float]:
-        now, idle, used = time.monotonic(), _idle_seconds(), {}
+    def _measure(self, pids: Iterable[int]) -> tuple[float, float, int]:
+        now, idle, memory, used = time.monotonic(), _idle_seconds(), 0, {}
         for pid in pids:
             with suppress(psutil.Error):
                 used[pid] = sum(psutil.Process(pid).cpu_times()[:4])
+                memory += private_memory(pid)
         passed = max(1e-3, now - self._then)
         cores = sum(seconds - self._used.get(pid, 0) for pid, seconds in used.items()) / passed
         free = min(
             (idle - self._idle) / passed, usable_cores() - cores
         )  # a quota hides no idle core
         self._then, self._idle, self._used = now, idle, used
-        return cores, free
+        return cores, free, memory
 
 
 def _idle_seconds() -> float:

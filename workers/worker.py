@@ -3,12 +3,13 @@
 import os
 import time
 from collections import deque
+from functools import cache
 
 import psutil
 
 from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
 from dataloader.pipeline.batch import Array
-from dataloader.pipeline.failure import Failed
+from dataloader.pipeline.failure import Failed, printable
 from dataloader.pipeline.maker import Maker
 from dataloader.pipeline.timing import Stopwatch
 from dataloader.transport import messages as m
@@ -41,7 +42,7 @@ class Worker:
         maker.note = self._note
 
     def run(self) -> None:
-        woken, parent, baseline = system.signal_pipe(), os.getppid(), _private_memory()
+        woken, parent, baseline = system.signal_pipe(), os.getppid(), private_memory()
         while not self._trail.dismissed and os.getppid() == parent:
             self._wait(woken)
             for message in self._link.receive():
@@ -49,7 +50,7 @@ class Worker:
                     self._do(message)
                     # Not after a scan: its successor would start the same scan, and leak as much.
                     limit = self._memory_limit if isinstance(message, m.Make) else None
-                    if limit and _private_memory() - baseline > limit:
+                    if limit and private_memory() - baseline > limit:
                         m.log.warning("a worker is over worker_memory, and will be replaced")
                         self._trail.dismiss()
                 elif isinstance(message, m.Greet):
@@ -98,9 +99,10 @@ class Worker:
                 self._make(task, done, time.monotonic() + LONG_RUN)
         self._trail.end()
         watch.lap("sending")
-        done.seconds, done.stages = time.monotonic() - began, watch.seconds
+        done.seconds = time.monotonic() - began
+        done.stages = {_label(stage): seconds for stage, seconds in watch.seconds.items()}
         if began - self._weighed > WEIGH_EVERY:
-            self._weighed, done.memory = began, _private_memory()
+            self._weighed, done.memory = began, private_memory()
         if self._maker.spec.lanes:
             done.reading = watch.seconds.get(self._maker.reading, 0)
         self._link.send(done)
@@ -182,7 +184,12 @@ def run_worker(
     Worker(maker, trail, Link(address, identity), hello, gateway).run()
 
 
-def _private_memory() -> int:
+@cache
+def _label(stage: str) -> str:
+    return printable(stage)[:255]  # what a message can hold
+
+
+def private_memory(pid: int | None = None) -> int:
     """Resident memory, without slabs and mapped files."""
-    usage = psutil.Process().memory_info()
+    usage = psutil.Process(pid).memory_info()
     return usage.rss - getattr(usage, "shared", 0)

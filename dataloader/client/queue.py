@@ -118,6 +118,9 @@ class Queue:
                 if end.cut is None:
                     self._keep(index + 1, end.after)
                     break
+                if end.before.epoch != self.position.epoch:
+                    self._keep(index, end.before)
+                    break
             self._spend(step)
             self._credits[step.cut] = self._new[step.cut] = None
 
