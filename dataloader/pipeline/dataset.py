@@ -252,3 +252,10 @@ def unwrap(dataset: Any) -> tuple[Any, Recipe]:
 def origin(source: Any) -> Any:
     """The object that the user wrote, from under our adapters."""
     return origin(source.inner) if isinstance(source, Adapter) else source
+
+
+def fingerprint_of(part: Any) -> str | None:
+    """What a dataset or sampler says of its contents, by a method or an attribute."""
+    if not (given := getattr(origin(part), "fingerprint", None)):
+        return None
+    return str(given() if callable(given) else given)

@@ -21,6 +21,7 @@ from dataloader.pipeline.dataset import (
     RandomDataset,
     Recipe,
     StreamDataset,
+    fingerprint_of,
     origin,
     unwrap,
 )
@@ -125,8 +126,8 @@ class Batching:
         name = type(origin(source)).__name__
         identity: dict[str, Any] = {"dataset": name, "seed": int(self.seed)}
         identity["repeat"] = bool(self.repeat)
-        if fingerprint := getattr(origin(source), "fingerprint", None):
-            identity["fingerprint"] = str(fingerprint() if callable(fingerprint) else fingerprint)
+        if (fingerprint := fingerprint_of(source)) is not None:
+            identity["fingerprint"] = fingerprint
         order: Any
         if isinstance(source, RandomDataset):
             identity["size"] = whole(f"{name}.size()", source.size())
@@ -142,8 +143,8 @@ class Batching:
             if batched and batched.drop_last:
                 size, last_batch = drawn // batch_size * batch_size, last_batch or "drop"
             identity |= {"sampler": type(order).__name__, "sampler_seed": int(order.seed)}
-            if fingerprint := getattr(order, "fingerprint", None):
-                identity["sampler_fingerprint"] = str(fingerprint())
+            if (fingerprint := fingerprint_of(order)) is not None:
+                identity["sampler_fingerprint"] = fingerprint
             identity["sampler_size"] = drawn
         else:
             size, order = _stream_sizes(source, name)

@@ -16,7 +16,7 @@ import numpy as np
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.pipeline import context, fields, stages
 from dataloader.pipeline.batch import Indices
-from dataloader.pipeline.dataset import RandomDataset, origin, unwrap
+from dataloader.pipeline.dataset import RandomDataset, fingerprint_of, unwrap
 from dataloader.pipeline.fields import Samples
 from dataloader.pipeline.registry import create, register
 from dataloader.pipeline.shuffle import SORTED_UP_TO, permute
@@ -85,8 +85,7 @@ class Source:
         self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
 
     def fingerprint(self) -> str:
-        own = getattr(origin(self.dataset), "fingerprint", "")
-        return f"{self.name} {self.size} {own() if callable(own) else own}".strip()
+        return f"{self.name} {self.size} {fingerprint_of(self.dataset) or ''}".strip()
 
     def read(self, indices: Indices) -> Samples:
         try:
