@@ -302,3 +302,21 @@ def test_nothing_outlives_the_trainer(ending):
             assert trainer.returncode == 0
         until(lambda: gone(children))
     assert not list(dl.transport.address.private_folder().glob(f"torch-{trainer.pid}-*"))
+
+
+def test_a_stream_that_cannot_be_replayed_is_an_error(tmp_path):
+    taken, gate = multiprocessing.RawValue("i"), Gate(tmp_path, 5)
+
+    class Consumed(data.IterableDataset):
+        def __iter__(self):
+            while taken.value < 60:
+                taken.value += 1
+                gate([taken.value])
+                yield taken.value
+
+    batches = iter(DataLoader(Consumed(), None, num_workers=1, prefetch_factor=2))
+    assert list(itertools.islice(batches, 3)) == [1, 2, 3]
+    assert next(batches) == 4
+    gate.waiting().kill()
+    with pytest.raises(RuntimeError, match=r"worker 0 had to read Consumed again.*different"):
+        list(batches)

@@ -1,5 +1,6 @@
 """Running torch's own fetchers, in a worker or in the trainer."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from torch.utils.data import _DatasetKind, default_collate
 
 from dataloader.pipeline.context import Allocate, Scope
+from dataloader.torch import pickling
 from dataloader.torch.progress import Progress, is_stateful
 from dataloader.torch.requests import Request
 
@@ -36,6 +38,7 @@ class Fetcher:
         self._job, self.epoch = job, epoch
         self._allocate: Allocate = np.empty
         self._turn = 0  # an iterable dataset's next
+        self.first = b""  # a digest of its first batch, in a worker
         resumed = job.iterable and epoch == job.start.epoch and job.start.states[slot]
         own, iterator, ended = resumed or (None, None, False)
         if own is not None:
@@ -65,11 +68,20 @@ class Fetcher:
 
     def _next(self, indices: Any) -> Any:
         self._turn += 1
+        wanted = self._job.workers and not self.first
+        self.first = self.first or b"no batch"
         try:
-            return self._torch.fetch(indices)
+            batch = self._torch.fetch(indices)
         except StopIteration:
             self._torch.ended = True
             raise
+        if wanted:
+            data, beside = pickling.dump(batch)
+            digest = hashlib.blake2b(data, digest_size=16)
+            for array in beside:
+                digest.update(array.data)
+            self.first = digest.digest()
+        return batch
 
     def _collate(self, samples: Any) -> Any:
         if self._job.collate_fn is not default_collate:

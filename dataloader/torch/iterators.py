@@ -157,7 +157,8 @@ class Parallel(Iterator):
         self._service = service = self._service or self._start(loader)
         self._asked: dict[Cut, tuple[int, int]] = {}  # each one's worker and number
         self._loads = [0] * self._slots
-        self._firsts: set[bytes] = set()
+        self._firsts: dict[int, bytes] = {}  # a digest of each worker's first batch
+        self._openings: set[bytes] = set()  # those that were the epoch's first
         queue, this = service.queue, weakref.proxy(self)
         queue.clear()
         queue.cutter.source = lambda: this._cut()
@@ -212,7 +213,7 @@ class Parallel(Iterator):
             if isinstance(answer, Failure):
                 raise RuntimeError(f"DataLoader worker exited unexpectedly: {answer.message}")
             service.restarts = 0
-            reply = self._open(answer)
+            reply = self._open(answer, slot, number)
             if reply.ended:
                 self._ended.add(slot)
             else:
@@ -227,17 +228,26 @@ class Parallel(Iterator):
             self._shutdown_workers()
         raise StopIteration
 
-    def _open(self, parcel: Any) -> Reply:
+    def _open(self, parcel: Any, slot: int, number: int) -> Reply:
         pickled, beside, digest = parcel.open()[0]
         reply = Reply(*pickling.load(pickled, beside))
-        if digest and not reply.ended and not isinstance(reply.batch, ExceptionWrapper):
-            if digest in self._firsts:
+        if digest and self._firsts.setdefault(slot, digest) != digest:
+            self._shutdown_workers()
+            raise RuntimeError(
+                f"DataLoader worker {slot} had to read {type(self._dataset).__name__} again after "
+                "a process died, and its first batch was different, so going on would lose or "
+                "repeat samples. To recover from a death, __iter__ must give the same samples "
+                "for the same seed"
+            )
+        failed = reply.ended or isinstance(reply.batch, ExceptionWrapper)
+        if digest and number == 0 and not failed:
+            if digest in self._openings:
                 warnings.warn(
                     f"two workers began with the same batch of {type(self._dataset).__name__}, so "
                     "its samples repeat. Give each worker its own share, with get_worker_info()",
                     stacklevel=4,
                 )
-            self._firsts.add(digest)
+            self._openings.add(digest)
         return reply
 
     def note_starts(self) -> None:

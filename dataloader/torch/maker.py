@@ -1,6 +1,5 @@
 """A worker's side: it is set up as torch's would be, and answers each request with a reply."""
 
-import hashlib
 import random
 import reprlib
 import sys
@@ -65,12 +64,7 @@ class TorchMaker(Maker):
             data, beside = pickling.dump(tuple(self._reply(request, allocate) if request else ()))
         except Exception:
             data, beside = pickling.dump((self._wrap(),))
-        made: Any = [data, beside, b""]
-        if self._job.iterable and request and request.number == 0:
-            digest = hashlib.blake2b(data)  # shows the trainer whether workers repeat each other
-            for array in beside:
-                digest.update(array.data)
-            made[-1] = digest.digest()
+        made: Any = [data, beside, self._fetcher.first if self._fetcher else b""]
         sys.stdout.flush()
         return Made(made, None, 1, 0, [])
 
