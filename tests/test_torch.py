@@ -320,3 +320,15 @@ def test_a_stream_that_cannot_be_replayed_is_an_error(tmp_path):
     gate.waiting().kill()
     with pytest.raises(RuntimeError, match=r"worker 0 had to read Consumed again.*different"):
         list(batches)
+
+
+def test_a_position_in_other_data_is_refused():
+    batches = iter(loader := DataLoader(range(6)))
+    next(batches)
+    with pytest.raises(dl.ConfigError, match="length=6, but this loader has 7"):
+        DataLoader(range(7)).load_state_dict(loader.state_dict())
+    with pytest.raises(dl.ConfigError, match=r"'SequentialSampler', but .* 'RandomSampler'"):
+        DataLoader(range(6), shuffle=True).load_state_dict(loader.state_dict())
+    list(batches)
+    (grown := DataLoader(range(7))).load_state_dict(loader.state_dict())
+    assert len(list(grown)) == 7

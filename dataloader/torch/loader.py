@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from torch.utils import data
 
@@ -131,7 +131,11 @@ class DataLoader(data.DataLoader[T_co]):
         identity["generators"] = len(saved.generators(self))
         if isinstance(self.dataset, data.IterableDataset):
             return identity | {"iterable": True, "num_workers": self.num_workers}
-        return identity | {"iterable": False}
+        identity |= {"iterable": False, "length": None}
+        with suppress(TypeError, NotImplementedError):  # a sampler can do without it
+            identity["length"] = len(cast(Any, self.dataset))
+        # The innermost, since frameworks wrap it differently when they resume.
+        return identity | {"sampler": type(saved.samplers(self)[-1]).__name__}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the newest iterator gave."""

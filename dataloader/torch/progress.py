@@ -48,6 +48,8 @@ class Progress:
                 "pass what its state_dict() returned"
             )
         for name, ours in identity.items():
+            if state["finished"] and name in ("length", "sampler"):
+                continue  # they may change between epochs
             if (saved := state["identity"].get(name)) != ours:
                 raise ConfigError(
                     f"the state was saved with {name}={saved!r}, but this loader has {ours!r}; "
