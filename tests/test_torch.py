@@ -332,3 +332,15 @@ def test_a_position_in_other_data_is_refused():
     list(batches)
     (grown := DataLoader(range(7))).load_state_dict(loader.state_dict())
     assert len(list(grown)) == 7
+
+
+def test_accelerates_seedable_sampler_resumes():
+    seedable = pytest.importorskip("accelerate.data_loader").SeedableRandomSampler
+
+    def make():
+        return DataLoader(range(12), None, sampler=seedable(range(12), data_seed=3))
+
+    batches = iter(loader := make())
+    next(batches)
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)

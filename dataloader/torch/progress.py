@@ -85,9 +85,15 @@ def samplers(loader: Any) -> list[Any]:
     return found
 
 
+def _drawers(loader: Any) -> list[Any]:
+    """Accelerate's seedable sampler makes its generator late, and seeds it again at each epoch."""
+    found = [each for each in samplers(loader) if hasattr(each, "generator")]
+    return [each for each in found if type(each).__name__ != "SeedableRandomSampler"]
+
+
 def generators(loader: Any) -> list[torch.Generator]:
-    owned = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
-    return [each for each in owned if isinstance(each, torch.Generator)]
+    owned = [owner.generator for owner in (loader, *_drawers(loader))]
+    return list({id(each): each for each in owned if isinstance(each, torch.Generator)}.values())
 
 
 def snapshot(loader: Any) -> Progress:
