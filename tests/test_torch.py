@@ -344,3 +344,18 @@ def test_accelerates_seedable_sampler_resumes():
     next(batches)
     (resumed := make()).load_state_dict(loader.state_dict())
     assert list(resumed) == list(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epoch_after_a_resumed_one_has_its_own_order(workers):
+    def start():
+        torch.manual_seed(0)
+        return DataLoader(range(20), None, shuffle=True, num_workers=workers)
+
+    first = list(loader := start())
+    batches = iter(loader)
+    next(batches)
+    state, rest, third = stored(loader.state_dict()), list(batches), list(loader)
+    (resumed := start()).load_state_dict(state)
+    assert list(resumed) == rest
+    assert list(resumed) == third != first

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
+import torch
 from torch.utils import data
 
 from dataloader.pipeline.context import generators_kept
@@ -146,12 +147,18 @@ class DataLoader(data.DataLoader[T_co]):
         elif isinstance(self._iterator, Parallel):
             self._iterator.note_starts()
         assert progress
+        if not self._restored:
+            progress = replace(progress, shuffler=saved.shuffler(self))
         return progress.save(self._identity())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a state. An empty one changes nothing."""
         if state_dict != {}:
             self._restored = Progress.load(state_dict, self._identity())
+            # Or a script that seeds itself would repeat its first epochs' orders. It is done
+            # now, so that a trainer that restores the generator afterwards has the last word.
+            if self._restored.shuffler is not None:
+                torch.set_rng_state(self._restored.shuffler.cpu())
 
 
 class _Resumed:

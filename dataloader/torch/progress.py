@@ -23,6 +23,7 @@ class Progress:
     seed: int = 0  # torch's base seed
     epoch: int = -1  # among those of the same persistent workers; -1 before the first
     finished: bool = False
+    shuffler: torch.Tensor | None = None  # torch's global generator when saved, if it shuffles
     # Of a map-style dataset:
     delivered: int = 0  # batches, without a gap
     beyond: list[int] = field(default_factory=list)  # delivered after a gap
@@ -94,6 +95,12 @@ def _drawers(loader: Any) -> list[Any]:
 def generators(loader: Any) -> list[torch.Generator]:
     owned = [owner.generator for owner in (loader, *_drawers(loader))]
     return list({id(each): each for each in owned if isinstance(each, torch.Generator)}.values())
+
+
+def shuffler(loader: Any) -> torch.Tensor | None:
+    """The state of torch's global generator, if a sampler draws from it."""
+    shuffles = any(each.generator is None for each in _drawers(loader))
+    return torch.get_rng_state() if shuffles else None
 
 
 def snapshot(loader: Any) -> Progress:
