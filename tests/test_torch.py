@@ -359,3 +359,62 @@ def test_the_epoch_after_a_resumed_one_has_its_own_order(workers):
     (resumed := start()).load_state_dict(state)
     assert list(resumed) == rest
     assert list(resumed) == third != first
+
+
+def test_persistent_workers_open_abandoned_epochs():
+    class Opened(data.IterableDataset):
+        count = 0
+
+        def __iter__(self):
+            self.count += 1
+            return iter([(data.get_worker_info().id, self.count)])
+
+    loader = DataLoader(Opened(), None, num_workers=2, persistent_workers=True)
+    for _ in range(5):
+        iter(loader)
+    assert list(loader) == [[0, 6], [1, 6]]
+
+
+def test_a_persistent_stream_is_read_no_further_ahead_than_in_torch(tmp_path):
+    tally = Tally(tmp_path)
+    batches = iter(DataLoader(Stream(9999, tally), num_workers=1, persistent_workers=True))
+    for taken in range(1, 500):
+        next(batches)
+        assert len(tally.reads()) <= taken + 2
+
+
+def test_a_version_1_state_resumes():
+    """Later releases must pass this as it is. Only the generators' long states are made here."""
+    numpy = np.random.RandomState(0).get_state()
+    state = {
+        "version": 1,
+        "identity": {
+            "batch_size": 2,
+            "drop_last": False,
+            "generators": 1,
+            "iterable": False,
+            "length": 10,
+            "sampler": "RandomSampler",
+        },
+        "globals": [
+            random.Random(0).getstate(),
+            [numpy[0], numpy[1].tolist(), *numpy[2:]],
+            torch.Generator().manual_seed(1).get_state(),
+        ],
+        "generators": [torch.Generator().manual_seed(7).get_state()],
+        "seed": 5,
+        "epoch": 0,
+        "finished": False,
+        "shuffler": None,
+        "delivered": 2,
+        "beyond": [3],
+        "sampler": None,
+        "turns": [],
+        "states": [],
+        "starts": [],
+        "slot": 0,
+    }
+    generator = torch.Generator().manual_seed(7)
+    epoch = [batch.tolist() for batch in data.DataLoader(range(10), 2, True, generator=generator)]
+    (loader := seeded(range(10))).load_state_dict(state)
+    assert [batch.tolist() for batch in loader] == [epoch[2], epoch[4]]

@@ -163,7 +163,9 @@ class Parallel(Iterator):
         queue.clear()
         queue.cutter.source = lambda: this._cut()
         queue.least, queue.most = loader.prefetch_factor * self._slots, 0
-        if isinstance(loader.prefetch_factor, Automatic):
+        # What a persistent worker reads ahead of an abandoned epoch is lost to its next one.
+        lasting = self._iterable and self._persistent_workers
+        if isinstance(loader.prefetch_factor, Automatic) and not lasting:
             queue.most = ENDLESS if self._iterable else _settled(loader) - self._num_yielded
         service.feed.begin(queue)
 

@@ -4,6 +4,7 @@ import random
 import reprlib
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class TorchMaker(Maker):
     def begin(self, job: Job, requests: Requests, slot: int) -> None:
         """Become torch's worker number `slot`."""
         self._job, self._requests, self._slot = job, requests, slot
+        self._unopened = job.start.epoch
         seed = job.start.seed + slot
         random.seed(seed)
         _seed_torch(seed)
@@ -91,6 +93,11 @@ class TorchMaker(Maker):
     def _open_epoch(self, request: Request) -> Fetcher:
         job, slot = self._job, self._slot
         if job.iterable:
+            # torch calls __iter__ in every worker, even for an epoch that is abandoned at once.
+            for skipped in range(self._unopened, request.epoch):
+                with suppress(Exception):
+                    Fetcher(job, slot, skipped)
+            self._unopened = max(self._unopened, request.epoch + 1)
             # A persistent worker's generators run on between epochs, so a replay needs their state.
             name, states = self._requests.read(slot * NOTE) or (None, None)
             if name != (job.start.seed, request.epoch):
