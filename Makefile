@@ -6,7 +6,8 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
-	.venv/bin/pytest -n 3
+	.venv/bin/python -m compileall -q dataloader cli workers  # hundreds of processes import it
+	.venv/bin/pytest -n 3 --dist loadfile
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -267,7 +267,7 @@ def test_resuming_at_batch_900_000_reads_no_earlier_sample(workers, tmp_path):
     with dl.Loader(Numbers(size, hook=tally), 8, shuffle=True, workers=workers) as loader:
         loader.load_state_dict(loader.state_dict() | {"samples": 8 * 900_000})
         batch = next(iter(loader))
-    rest = dl.RandomSampler(size, 0).between(0, 8 * 900_000, 8 * 901_000).tolist()
+    rest = dl.RandomSampler(size, 0)._between(0, 8 * 900_000, 8 * 901_000).tolist()
     assert (batch.step, batch.index.tolist()) == (900_000, rest[:8])
     assert {rest[0]} <= {first for _, first in tally.reads()} <= set(rest)
 

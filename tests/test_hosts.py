@@ -35,7 +35,7 @@ data = Numbers(10**7, 256, note).map_batches(noisy)
 RANK = """
 import json, sys
 import dataloader as dl
-from dataloader.client.service import scale
+from dataloader.client.control import scale
 from dataloader.transport.address import Address
 from tests.support import digest
 

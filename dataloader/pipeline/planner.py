@@ -69,7 +69,7 @@ class IndexPlanner(Planner):
 
     def _compute_block(self, epoch: int, block: int) -> Indices:
         assert self._sampler
-        return self._sampler.between(epoch, block * BLOCK, min((block + 1) * BLOCK, self._size))
+        return self._sampler._between(epoch, block * BLOCK, min((block + 1) * BLOCK, self._size))
 
     def learn(self, need: Need, answer: Indices | Failure) -> None:
         assert isinstance(need, Sample)

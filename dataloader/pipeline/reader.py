@@ -85,6 +85,10 @@ class Reader:
             self._leap(start)
         # What a live source passed over would be lost to a rank that asks for it later.
         passing = self._lanes.sized and not self._lanes.live
+        # A short gap is often a run that was cut short, and will be asked for next. Without `skip`
+        # it must be read anyway, and going back for it would mean reading the lane again.
+        if self.have and not self._lanes.skips:
+            passing &= start - self.have > USED * self._stream.spec.batch_size
         while self.have < stop and not self.ended and not self.failure:
             try:
                 self._next_window(start, passing)

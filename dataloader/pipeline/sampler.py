@@ -50,10 +50,10 @@ class SeekableSampler(SeededSampler):
     """A sampler that computes any part of an epoch on its own, in no memory per sample."""
 
     def indices(self, epoch: int = 0) -> Indices:
-        return self.between(whole("epoch", epoch), 0, self._size)
+        return self._between(whole("epoch", epoch), 0, self._size)
 
     @abstractmethod
-    def between(self, epoch: int, start: int, stop: int) -> Indices:
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
         """`indices(epoch)[start:stop]`, for 0 <= start <= stop <= size."""
 
 
@@ -64,7 +64,7 @@ class SequentialSampler(SeekableSampler):
     def __init__(self, size: int) -> None:
         super().__init__(size)
 
-    def between(self, epoch: int, start: int, stop: int) -> Indices:
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
         return np.arange(start, stop, dtype=np.int64)
 
 
@@ -72,7 +72,7 @@ class SequentialSampler(SeekableSampler):
 class RandomSampler(SeekableSampler):
     """Every sample once, in a new order each epoch."""
 
-    def between(self, epoch: int, start: int, stop: int) -> Indices:
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
         return permute(self._key(b"samples", epoch), self._size, start, stop)
 
 
