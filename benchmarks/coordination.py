@@ -2,7 +2,7 @@
 
 import click
 
-from tests.simulator import KINDS, Source, Trainer, Weather, World
+from tests.simulation.simulator import KINDS, Source, Trainer, Weather, World
 
 SCALES = (4, 1), (32, 8), (256, 64), (1000, 256)  # workers and ranks
 BATCH_SIZE = 32

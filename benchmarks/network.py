@@ -22,8 +22,8 @@ import psutil
 import zmq
 
 import dataloader as dl
-from dataloader.transport.keys import write_key
-from dataloader.transport.taps import crypto_threads
+from dataloader.transport.tcp.connections import crypto_threads
+from dataloader.transport.tcp.keys import write_key
 from dataloader.workers.gateway import FRAME_BYTES
 
 from .workloads import large

@@ -11,9 +11,9 @@ import numpy as np
 
 import dataloader as dl
 from dataloader.client.clock import Clock
-from dataloader.coordinator.books import Books
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.timing import Stopwatch
+from dataloader.coordinator.metrics import Books
+from dataloader.data.timing import Stopwatch
+from dataloader.plan.steps import Cut
 from dataloader.transport import messages as m
 
 from .consumer import epochs, throughput, touch

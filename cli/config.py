@@ -20,9 +20,9 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 import dataloader as dl
+from dataloader.data import registry
+from dataloader.data.dataset import Dataset, unwrap, wrap
 from dataloader.errors import ConfigError, ServiceError, nearest
-from dataloader.pipeline import registry
-from dataloader.pipeline.dataset import Dataset, unwrap, wrap
 
 Table = dict[str, Any]
 Parameters = Mapping[str, Parameter]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.data import fields
+from dataloader.data.batch import Array, Batch
 from dataloader.errors import ConfigError, require
-from dataloader.pipeline import fields
-from dataloader.pipeline.batch import Array, Batch
 
 MOST = 256
 GAP = 2

@@ -5,10 +5,10 @@ import re
 import shutil
 import textwrap
 
-from dataloader.pipeline import registry
-from dataloader.pipeline.dataset import Dataset
-from dataloader.pipeline.sampler import BatchSampler, Sampler
-from dataloader.pipeline.stages import Transform
+from dataloader.data import registry
+from dataloader.data.dataset import Dataset
+from dataloader.data.stages import Transform
+from dataloader.plan.samplers import BatchSampler, Sampler
 
 KINDS: dict[str, type | tuple[type, ...]] = {
     "Datasets": Dataset,

@@ -14,11 +14,11 @@ import click
 import dataloader as dl
 from dataloader.cli import config, listing
 from dataloader.cli.metrics import Exporter
-from dataloader.client import control
+from dataloader.client import commands as control
+from dataloader.data.failure import printable
 from dataloader.errors import seconds
-from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
-from dataloader.transport.keys import key_path, write_key
+from dataloader.transport.tcp.keys import key_path, write_key
 from dataloader.workers.pool import run_pool
 
 log = logging.getLogger("dataloader")

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dataloader.client import control
+from dataloader.client import commands as control
+from dataloader.data.failure import printable
 from dataloader.errors import ConfigError, ServiceError, require
-from dataloader.pipeline.failure import printable
 from dataloader.transport.address import Address
-from dataloader.transport.network import Port
+from dataloader.transport.tcp.ports import Port
 
 log = logging.getLogger("dataloader")
 ANSWER_WAIT = 3.0  # well inside Prometheus's own 10 s

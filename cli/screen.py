@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dataloader.pipeline.failure import printable
+from dataloader.data.failure import printable
 
 
 def text(value: object, style: str = "") -> Text:

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from rich.live import Live
 
 from dataloader.cli.screen import counted, page, table, text
-from dataloader.client import control
+from dataloader.client import commands as control
 from dataloader.transport.address import Address
 from dataloader.transport.reports import ClientReport, PoolReport, Report
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataloader.pipeline import fields
-from dataloader.pipeline.dataset import Dataset, unwrap, wrap
-from dataloader.pipeline.fields import Samples
-from dataloader.pipeline.stages import Stage
+from dataloader.data import fields
+from dataloader.data.dataset import Dataset, unwrap, wrap
+from dataloader.data.fields import Samples
+from dataloader.data.stages import Stage
 
 _PLAIN = str | bytes | bytearray | int | float | complex | None
 

@@ -3,14 +3,14 @@
 from dataloader import datasets, iterators, samplers, transforms
 from dataloader.client.loader import Loader, connect
 from dataloader.client.service import Service, serve
+from dataloader.data.batch import Batch, Example
+from dataloader.data.context import empty, rng
+from dataloader.data.dataset import RandomDataset, StreamDataset
+from dataloader.data.registry import create, register
+from dataloader.data.stages import TensorTransform, Transform
 from dataloader.errors import ConfigError, DataError, Error, ServiceError
-from dataloader.pipeline.batch import Batch, Example
-from dataloader.pipeline.context import empty, rng
-from dataloader.pipeline.dataset import RandomDataset, StreamDataset
-from dataloader.pipeline.registry import create, register
-from dataloader.pipeline.sources.producers import Producer
-from dataloader.pipeline.stages import TensorTransform, Transform
 from dataloader.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from dataloader.sources.producers import Producer
 from dataloader.workers.ray import RayWorkers, ray_workers
 
 __all__ = [

@@ -10,11 +10,11 @@ from typing import Any, Self
 import msgspec
 
 from dataloader.client.loader import Loader
+from dataloader.data import fields, registry
+from dataloader.data.batch import Batch
+from dataloader.data.context import current_epoch
+from dataloader.data.dataset import Adapter, StreamDataset
 from dataloader.errors import ConfigError, nearest
-from dataloader.pipeline import fields, registry
-from dataloader.pipeline.batch import Batch
-from dataloader.pipeline.context import current_epoch
-from dataloader.pipeline.dataset import Adapter, StreamDataset
 
 __all__ = ["DataIter", "PrefetcherIter", "create"]
 

@@ -1,7 +1,7 @@
 """The built-in samplers, and the base class for your own."""
 
-from dataloader.pipeline.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler
-from dataloader.pipeline.weighted import BucketSampler, WeightedSampler
+from dataloader.plan.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from dataloader.plan.weighted import BucketSampler, WeightedSampler
 
 __all__ = [
     "BatchSampler",

@@ -10,11 +10,11 @@ from pathlib import Path
 from dataloader.errors import ConfigError
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.inbox import Inbox, Loan
-from dataloader.transport.keys import Key
-from dataloader.transport.network import Port
-from dataloader.transport.sockets import Hub
-from dataloader.transport.taps import MAX_THREADS, crypto_threads
+from dataloader.transport.control import Hub
+from dataloader.transport.shm.inbox import Inbox, Loan
+from dataloader.transport.tcp.connections import MAX_THREADS, crypto_threads
+from dataloader.transport.tcp.keys import Key
+from dataloader.transport.tcp.ports import Port
 from dataloader.workers import system
 from dataloader.workers.joining import is_local
 

@@ -6,12 +6,12 @@ import sys
 from contextlib import closing
 
 from dataloader.errors import ServiceError
+from dataloader.execute.frozen import Bundle
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
-from dataloader.transport.channel import dial
-from dataloader.transport.memory import anonymous_file
-from dataloader.transport.sockets import ABSENCE, Link
+from dataloader.transport.control import ABSENCE, Link
+from dataloader.transport.shm.channel import dial
+from dataloader.transport.shm.memory import anonymous_file
 
 
 def is_local(address: Address, settings: m.Settings) -> bool:

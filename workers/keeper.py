@@ -21,8 +21,8 @@ from contextlib import suppress
 from dataloader.coordinator.server import Server
 from dataloader.coordinator.state import OWN_POOL
 from dataloader.errors import Error
+from dataloader.execute.frozen import Bundle
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
 from dataloader.workers import system
 from dataloader.workers.pool import Pool
 

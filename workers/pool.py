@@ -15,19 +15,19 @@ from dataclasses import dataclass
 
 import threadpoolctl
 
+from dataloader.data.failure import printable
 from dataloader.errors import ServiceError
-from dataloader.pipeline.failure import printable
-from dataloader.pipeline.maker import Maker
+from dataloader.execute.maker import Maker
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
+from dataloader.transport.control import ABSENCE, POLLIN, Link, new_id, wait
 from dataloader.transport.host import ONE_THREAD, worker_count
-from dataloader.transport.keys import KeyPath
-from dataloader.transport.sockets import ABSENCE, POLLIN, Link, new_id, wait
+from dataloader.transport.tcp.keys import KeyPath
 from dataloader.workers import system
+from dataloader.workers.crash_record import STACK_SIGNAL, Trail
 from dataloader.workers.gateway import Gateway
 from dataloader.workers.joining import fetch_bundle
 from dataloader.workers.sizing import Sizer
-from dataloader.workers.trail import STACK_SIGNAL, Trail
 from dataloader.workers.worker import run_worker
 
 log = logging.getLogger("dataloader")

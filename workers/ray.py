@@ -23,11 +23,11 @@ from typing import Any, Self
 from dataloader.errors import ConfigError, Error, ServiceError, require, whole
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
+from dataloader.transport.control import POLLIN, Link, wait
 from dataloader.transport.host import ONE_THREAD, worker_count
-from dataloader.transport.keys import KeyPath
-from dataloader.transport.memory import anonymous_file
-from dataloader.transport.network import Port
-from dataloader.transport.sockets import POLLIN, Link, wait
+from dataloader.transport.shm.memory import anonymous_file
+from dataloader.transport.tcp.keys import KeyPath
+from dataloader.transport.tcp.ports import Port
 from dataloader.workers import system
 from dataloader.workers.pool import Pool
 

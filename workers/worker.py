@@ -8,18 +8,18 @@ from functools import cache
 import psutil
 
 from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
-from dataloader.pipeline.batch import Array
-from dataloader.pipeline.failure import Failed, printable
-from dataloader.pipeline.maker import Maker
-from dataloader.pipeline.timing import Stopwatch
+from dataloader.data.batch import Array
+from dataloader.data.failure import Failed, printable
+from dataloader.data.timing import Stopwatch
+from dataloader.execute.maker import Maker
+from dataloader.execute.runs import run_scan, write_run
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.codec import Arena
-from dataloader.transport.outbox import Outbox, Slab
-from dataloader.transport.packing import run_scan, write_run
-from dataloader.transport.sockets import POLLIN, POLLOUT, Link, wait
+from dataloader.transport.control import POLLIN, POLLOUT, Link, wait
+from dataloader.transport.shm.outbox import Outbox, Slab
 from dataloader.workers import system
-from dataloader.workers.trail import Trail
+from dataloader.workers.crash_record import Trail
 
 BUSY_EVERY = 0.1
 WEIGH_EVERY = 1.0

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataloader.data.batch import Array
 from dataloader.errors import ConfigError, require
-from dataloader.pipeline.batch import Array
-from dataloader.transport.inbox import Parcel
-from dataloader.transport.memory import address_of
+from dataloader.transport.shm.inbox import Parcel
+from dataloader.transport.shm.memory import address_of
 
 log = logging.getLogger("dataloader")
 Written = list[Any]  # a batch's fields, its indices and the rest, as `packing` wrote them

@@ -6,20 +6,20 @@ from typing import Any
 from dataloader.client.clock import Clock
 from dataloader.client.queue import Queue
 from dataloader.coordinator import advice
-from dataloader.coordinator.books import Books
-from dataloader.pipeline.context import generators_kept
-from dataloader.pipeline.failure import Failed, Failure
-from dataloader.pipeline.lanes import planner_for
-from dataloader.pipeline.maker import Maker
-from dataloader.pipeline.orders import Length, Order, Sample, Scan
-from dataloader.pipeline.planner import run_sampler
-from dataloader.pipeline.timing import Stopwatch
+from dataloader.coordinator.metrics import Books
+from dataloader.data.context import generators_kept
+from dataloader.data.failure import Failed, Failure
+from dataloader.data.timing import Stopwatch
+from dataloader.execute.frozen import Bundle
+from dataloader.execute.maker import Maker
+from dataloader.execute.runs import run_scan, write_run
+from dataloader.plan.indexed import run_sampler
+from dataloader.plan.interface import Length, Order, Sample, Scan
+from dataloader.plan.stream.lanes import planner_for
 from dataloader.transport import messages as m
-from dataloader.transport.bundle import Bundle
 from dataloader.transport.codec import Arena
-from dataloader.transport.inbox import Loan, Parcel
-from dataloader.transport.packing import run_scan, write_run
 from dataloader.transport.reports import Report
+from dataloader.transport.shm.inbox import Loan, Parcel
 
 
 class InlineFeed:

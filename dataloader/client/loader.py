@@ -11,25 +11,26 @@ from typing import Any, Self
 
 import msgspec
 
-from dataloader.client import checkpoint, control
+from dataloader.client import commands as control
 from dataloader.client.devices import Device
-from dataloader.client.feeds import Feed, ServiceFeed
+from dataloader.client.feed import Feed, ServiceFeed
 from dataloader.client.inline import InlineFeed
+from dataloader.client.options import Reading, from_environment
 from dataloader.client.queue import Queue
-from dataloader.client.reading import Reading, from_environment
 from dataloader.client.service import Service, settings_from
 from dataloader.client.skips import Skips
+from dataloader.data.batch import Batch
+from dataloader.data.failure import Failure
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
-from dataloader.pipeline.batch import Batch
-from dataloader.pipeline.cuts import LastBatch, Position, Step
-from dataloader.pipeline.failure import Failure
-from dataloader.pipeline.sampler import BatchSampler, Sampler
-from dataloader.pipeline.spec import Batching, Pipeline, Spec
+from dataloader.execute.frozen import Bundle
+from dataloader.execute.runs import read_batch
+from dataloader.plan import checkpoint
+from dataloader.plan.samplers import BatchSampler, Sampler
+from dataloader.plan.spec import Batching, Pipeline, Spec
+from dataloader.plan.steps import LastBatch, Position, Step
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import worker_count
-from dataloader.transport.keys import KeyPath
-from dataloader.transport.packing import read_batch
+from dataloader.transport.tcp.keys import KeyPath
 
 
 class Loader:

@@ -8,7 +8,7 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
-from dataloader.pipeline.cuts import Cut, Cutter, Position, Step
+from dataloader.plan.steps import Cut, Cutter, Position, Step
 from dataloader.transport.messages import MAX_CREDITS, Ask, Pace
 
 

@@ -14,16 +14,16 @@ from typing import Any, Self, get_args
 
 import msgspec
 
-from dataloader.client import control
+from dataloader.client import commands as control
 from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
-from dataloader.pipeline.cuts import LastBatch
-from dataloader.pipeline.sampler import BatchSampler, Sampler
-from dataloader.pipeline.spec import Batching, Pipeline
+from dataloader.execute.frozen import Bundle
+from dataloader.plan.samplers import BatchSampler, Sampler
+from dataloader.plan.spec import Batching, Pipeline
+from dataloader.plan.steps import LastBatch
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
 from dataloader.transport.host import ONE_THREAD, worker_count
-from dataloader.transport.keys import KeyPath
+from dataloader.transport.tcp.keys import KeyPath
 
 CLOSE_WAIT = 10
 _INSTALLED_IN = Path(__file__).absolute().parents[2]  # sys.path may name it only as ""

@@ -4,7 +4,7 @@ import logging
 import math
 
 from dataloader.errors import DataError
-from dataloader.pipeline.spec import Spec
+from dataloader.plan.spec import Spec
 
 log = logging.getLogger("dataloader")
 ASSUMED_LENGTH = 1000  # for `max_share`, at the start of an epoch of unknown length

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection, Mapping
 
-from dataloader.coordinator.books import Books, Totals
+from dataloader.coordinator.metrics import Books, Totals
 from dataloader.coordinator.records import ANSWERED, Client, Credit, Worker
-from dataloader.pipeline.spec import Spec
+from dataloader.plan.spec import Spec
 from dataloader.transport.messages import PoolHello
 from dataloader.transport.reports import ClientReport, PoolReport, Report, StageReport
 

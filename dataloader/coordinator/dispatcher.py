@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Hashable
 
-from dataloader.coordinator.crew import Crew
-from dataloader.coordinator.ledger import Ledger
+from dataloader.coordinator.credits import Ledger
 from dataloader.coordinator.needs import Needs, topic
 from dataloader.coordinator.records import (
     ANSWERED,
@@ -16,9 +15,10 @@ from dataloader.coordinator.records import (
     Task,
     Worker,
 )
-from dataloader.pipeline.failure import Failure
-from dataloader.pipeline.orders import Length, Need, Order, Sample
-from dataloader.pipeline.planner import Planner
+from dataloader.coordinator.registry import Crew
+from dataloader.data.failure import Failure
+from dataloader.plan.indexed import Planner
+from dataloader.plan.interface import Length, Need, Order, Sample
 from dataloader.transport import messages as m
 
 SAMPLER = b""  # the peer that runs a user's sampler: a thread of the server

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Hashable
 
 from dataloader.coordinator.records import Client, Task
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.orders import Need, Scan
+from dataloader.plan.interface import Need, Scan
+from dataloader.plan.steps import Cut
 
 Place = tuple[int, int, Client]  # where its cut starts, then a tie-breaker
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.orders import Length, Scan
+from dataloader.plan.interface import Length, Scan
+from dataloader.plan.steps import Cut
 from dataloader.transport.messages import ClientHello, Pace, Recipient
 
 ATTEMPTS = 3  # deaths on one batch before its samples are tried one by one

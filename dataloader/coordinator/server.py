@@ -15,15 +15,15 @@ from typing import Any, NoReturn
 
 from dataloader.coordinator.dispatcher import SAMPLER
 from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
-from dataloader.pipeline.failure import Failure
-from dataloader.pipeline.lanes import planner_for
-from dataloader.pipeline.orders import Sample
-from dataloader.pipeline.planner import Planner, run_sampler
+from dataloader.data.failure import Failure
+from dataloader.execute.frozen import Bundle
+from dataloader.plan.indexed import Planner, run_sampler
+from dataloader.plan.interface import Sample
+from dataloader.plan.stream.lanes import planner_for
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
-from dataloader.transport.channel import listen
+from dataloader.transport.control import POLLIN, Hub, wait
 from dataloader.transport.messages import Chunk, Fetch, Greet
-from dataloader.transport.sockets import POLLIN, Hub, wait
+from dataloader.transport.shm.channel import listen
 
 BUSY_TICK = 0.25
 IDLE_TICK = 2.0

@@ -14,17 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataloader.coordinator import advice
-from dataloader.coordinator.books import Books, Totals
-from dataloader.coordinator.crew import Crew
+from dataloader.coordinator.credits import Ledger
 from dataloader.coordinator.dispatcher import Dispatcher
-from dataloader.coordinator.ledger import Ledger
+from dataloader.coordinator.metrics import Books, Totals
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.pace import Costs
 from dataloader.coordinator.records import Client, Worker
-from dataloader.coordinator.supervisor import Supervisor
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.orders import Sample
-from dataloader.pipeline.planner import Planner
+from dataloader.coordinator.registry import Crew
+from dataloader.coordinator.tracker import Supervisor
+from dataloader.plan.indexed import Planner
+from dataloader.plan.interface import Sample
+from dataloader.plan.steps import Cut
 from dataloader.transport import messages as m
 
 OWN_POOL = "local"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from dataloader.pipeline.context import empty
+from dataloader.data.context import empty
 from dataloader.torch.pickling import NUMPY_TYPES, is_dense
 
 _STACKED = set(NUMPY_TYPES.values())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import _DatasetKind, default_collate
 
-from dataloader.pipeline.context import Allocate, Scope
+from dataloader.data.context import Allocate, Scope
 from dataloader.torch import pickling
 from dataloader.torch.progress import Progress, is_stateful
 from dataloader.torch.requests import Request

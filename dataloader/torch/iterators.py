@@ -14,10 +14,10 @@ from torch.utils import data
 from torch.utils.data import dataloader as stock
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from dataloader.data.context import generators_kept
+from dataloader.data.failure import Failure
 from dataloader.errors import WaitTimeout
-from dataloader.pipeline.context import generators_kept
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.failure import Failure
+from dataloader.plan.steps import Cut
 from dataloader.torch import pickling
 from dataloader.torch.fetching import Fetcher, Job
 from dataloader.torch.maker import Reply

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch.utils import data
 
-from dataloader.pipeline.context import generators_kept
+from dataloader.data.context import generators_kept
 from dataloader.torch import progress as saved
 from dataloader.torch.iterators import Automatic, Inline, Iterator, Parallel
 from dataloader.torch.progress import Progress

@@ -13,10 +13,10 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker
 
-from dataloader.pipeline.context import Allocate
-from dataloader.pipeline.maker import Made, Maker
-from dataloader.pipeline.orders import Order
-from dataloader.pipeline.spec import Spec
+from dataloader.data.context import Allocate
+from dataloader.execute.maker import Made, Maker
+from dataloader.plan.interface import Order
+from dataloader.plan.spec import Spec
 from dataloader.torch import pickling
 from dataloader.torch.fetching import Fetcher, Job
 from dataloader.torch.progress import get_globals, set_globals

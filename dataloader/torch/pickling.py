@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dataloader.pipeline.batch import Array
+from dataloader.data.batch import Array
 from dataloader.transport.codec import COPIED_BELOW
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {

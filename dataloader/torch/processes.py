@@ -14,17 +14,17 @@ from typing import Any
 import torch
 
 from dataloader.coordinator.server import Server
-from dataloader.pipeline.cuts import Cut
-from dataloader.pipeline.dataset import StreamDataset
-from dataloader.pipeline.orders import Need, Order, Piece, Plan
-from dataloader.pipeline.planner import Planner
-from dataloader.pipeline.spec import Batching, Pipeline, Spec
+from dataloader.data.dataset import StreamDataset
+from dataloader.execute.frozen import Bundle
+from dataloader.plan.indexed import Planner
+from dataloader.plan.interface import Need, Order, Piece, Plan
+from dataloader.plan.spec import Batching, Pipeline, Spec
+from dataloader.plan.steps import Cut
 from dataloader.torch import collate
 from dataloader.torch.fetching import Job
 from dataloader.torch.maker import TorchMaker
 from dataloader.torch.requests import Requests
 from dataloader.transport.address import Address
-from dataloader.transport.bundle import Bundle
 from dataloader.transport.messages import Settings, WorkerHello
 from dataloader.workers import system
 from dataloader.workers.pool import Child, Pool

@@ -9,7 +9,7 @@ import pickle
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
-from dataloader.transport.memory import anonymous_file
+from dataloader.transport.shm.memory import anonymous_file
 
 NOTE = 64 << 10  # at the file's start, each worker has so much for what its replacement must know
 FREED_BY = 1 << 20

@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from multiprocessing import util
 from typing import Any
 
-from dataloader.client.feeds import ServiceFeed
+from dataloader.client.feed import ServiceFeed
 from dataloader.client.queue import Queue
 from dataloader.errors import ServiceError
-from dataloader.pipeline.cuts import Cut, Cutter, Position, Step
+from dataloader.plan.steps import Cut, Cutter, Position, Step
 from dataloader.torch import processes
 from dataloader.torch.fetching import Job
 from dataloader.torch.requests import Requests

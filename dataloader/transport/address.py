@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dataloader.errors import ConfigError, ServiceError
-from dataloader.transport.keys import Key, KeyPath, read_key
-from dataloader.transport.network import Port
+from dataloader.transport.tcp.keys import Key, KeyPath, read_key
+from dataloader.transport.tcp.ports import Port
 
 MAX_PATH = 90  # a socket's path ends at 103 bytes on macOS, and ours get a suffix
 LOCK_WAIT = 2.0  # a killed service's processes need a moment to go

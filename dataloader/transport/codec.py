@@ -10,9 +10,9 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from dataloader.pipeline.batch import Array, Example
-from dataloader.pipeline.fields import Ragged
-from dataloader.transport.memory import ALIGN, address_of, aligned, private_buffer, private_copy
+from dataloader.data.batch import Array, Example
+from dataloader.data.fields import Ragged
+from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_buffer, private_copy
 
 _ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER = range(5)
 _OFFSET = struct.Struct("<Q")

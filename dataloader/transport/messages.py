@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from dataloader.pipeline.cuts import Count, Cut
-from dataloader.pipeline.failure import Failure, printable
-from dataloader.pipeline.orders import Length, Order, Scan, Scanned
-from dataloader.pipeline.spec import Spec
+from dataloader.data.failure import Failure, printable
+from dataloader.plan.interface import Length, Order, Scan, Scanned
+from dataloader.plan.spec import Spec
+from dataloader.plan.steps import Count, Cut
 from dataloader.transport.reports import Report
 
 log = logging.getLogger("dataloader")

@@ -1,0 +1,86 @@
+"""The arguments that say how a client reads."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dataloader.client.devices import Device, device_for
+from dataloader.client.service import check_last_batch
+from dataloader.errors import ConfigError, byte_count, seconds, whole
+from dataloader.plan.spec import Spec
+from dataloader.plan.steps import Cutter, LastBatch
+from dataloader.transport.messages import MAX_CREDITS, ClientHello
+
+PREFETCH_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Reading:
+    rank: int
+    world_size: int
+    last_batch: LastBatch | None
+    prefetch: int | None
+    prefetch_bytes: int
+    ordered: bool
+    timeout: float | None
+    device: Callable[[], Device]
+
+    @classmethod
+    def check(
+        cls,
+        rank: int | None,
+        world_size: int | None,
+        last_batch: LastBatch | None,
+        prefetch: int | None,
+        prefetch_bytes: int | str | None,
+        ordered: bool,
+        timeout: float | None,
+        device: Any,
+    ) -> "Reading":
+        if rank is None and world_size in (None, 1):
+            if world_size is None and (found := from_environment("WORLD_SIZE")) > 1:
+                raise ConfigError(
+                    f"WORLD_SIZE is {found}, so pass rank= and world_size=: this process's share "
+                    "of the data, or rank=0, world_size=1 for all of it"
+                )
+            rank, world_size = 0, 1
+        if rank is None or world_size is None:
+            raise ConfigError(f"pass both rank= and world_size=; got {rank=}, {world_size=}")
+        if whole("rank", rank) >= whole("world_size", world_size, 1):
+            raise ConfigError(f"rank counts from 0 and must be below {world_size=}; got {rank=}")
+        if prefetch is not None and whole("prefetch", prefetch, 1) > MAX_CREDITS:
+            raise ConfigError(f"prefetch must be at most {MAX_CREDITS}, got {prefetch}")
+        if ordered not in (True, False):
+            raise ConfigError(f"ordered must be True or False, got {ordered!r}")
+        check_last_batch(last_batch)
+        return cls(
+            int(rank),
+            int(world_size),
+            last_batch,
+            None if prefetch is None else int(prefetch),
+            byte_count(
+                "prefetch_bytes", PREFETCH_BYTES if prefetch_bytes is None else prefetch_bytes
+            ),
+            bool(ordered),
+            None if timeout is None else seconds("timeout", timeout),
+            device_for(device),
+        )
+
+    def cutter(self, spec: Spec) -> Cutter:
+        default: LastBatch = "pad" if self.world_size > 1 else "keep"
+        last_batch = self.last_batch or spec.last_batch or default
+        return Cutter(
+            spec.size, spec.batch_size, self.rank, self.world_size, last_batch, spec.repeat
+        )
+
+    def hello(self) -> ClientHello:
+        return ClientHello(
+            "", self.world_size, self.prefetch, self.prefetch_bytes, [], [], rank=self.rank
+        )
+
+
+def from_environment(name: str) -> int:
+    """A count that launchers such as torchrun set; 1 without one."""
+    value = os.environ.get(name, "")
+    return max(1, int(value)) if value.isdecimal() else 1

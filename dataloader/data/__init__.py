@@ -1,0 +1,1 @@
+"""Datasets and their verbs, fields, batches and randomness."""

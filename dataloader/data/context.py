@@ -1,0 +1,123 @@
+"""What user code can reach while a batch is made: its random numbers and its memory."""
+
+import hashlib
+import random
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar, Token
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dataloader.data.batch import Array
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+Key = tuple[bytes, *tuple[int, ...]]
+
+
+def digest(purpose: bytes, *numbers: int, size: int = 16) -> bytes:
+    """Hash numbers as separate fields, so that (1, 0) and (0, 1) have nothing in common."""
+    packed = struct.pack(f"<{len(numbers)}Q", *numbers)
+    return hashlib.blake2b(packed, digest_size=size, person=purpose).digest()
+
+
+class Scope:
+    """One batch, or one read of a stream. Inside `with`, `rng` and `empty` belong to it."""
+
+    __slots__ = ("_token", "allocate", "generator", "key", "key_read")
+    _token: "Token[Scope | None]"
+
+    def __init__(self, key: Key, allocate: Allocate = np.empty) -> None:
+        self.key = key
+        self.allocate = allocate
+        self.generator: np.random.Generator | None = None
+        self.key_read = False  # so what was made inside may differ from one epoch to the next
+
+    def __enter__(self) -> "Scope":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        _current.reset(self._token)
+
+    def seed(self, owned: Sequence[Any] = ()) -> None:
+        """Seed the global generators, and those that the pipeline's objects own."""
+        # Each gets other bits: `random` and numpy are one algorithm, and would draw alike.
+        bits = digest(*self.key, 1, size=40)
+        random.seed(int.from_bytes(bits[:16]))
+        np.random.seed(struct.unpack("<4I", bits[16:32]))
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(int.from_bytes(bits[32:]))
+        for number, generator in enumerate(owned, start=2):
+            _reseed(generator, digest(*self.key, number))
+
+
+_current: ContextVar[Scope | None] = ContextVar("dataloader_scope", default=None)
+
+
+def rng() -> np.random.Generator:
+    """The current batch's generator. Outside a loader, a fresh unseeded one."""
+    scope = _current.get()
+    if scope is None:
+        return np.random.default_rng()
+    if scope.generator is None:
+        scope.generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest(*scope.key))))
+    return scope.generator
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+    """An uninitialised array in the outgoing shared memory, valid for this batch only."""
+    scope = _current.get()
+    allocate: Allocate = scope.allocate if scope else np.empty
+    sizes = (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(map(int, shape))
+    return allocate(sizes, np.dtype(dtype))
+
+
+def current_key() -> tuple[bytes, int, int, int]:
+    """The purpose, seed, epoch and start of the batch or read in progress; 0 where it has none."""
+    if scope := _current.get():
+        scope.key_read = True
+    purpose, *numbers = scope.key if scope else (b"",)
+    seed, epoch, start = [*numbers, 0, 0, 0][:3]
+    return purpose, seed, epoch, start
+
+
+def current_epoch() -> int:
+    return current_key()[2]
+
+
+def is_generator(value: object) -> bool:
+    """Whether `value` is a generator that `Scope.seed` can reseed."""
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    torch = sys.modules.get("torch")
+    return isinstance(value, (*kinds, torch.Generator) if torch else kinds)
+
+
+def _reseed(generator: Any, bits: bytes) -> None:
+    if isinstance(generator, np.random.Generator):
+        fresh = type(generator.bit_generator)(int.from_bytes(bits))
+        generator.bit_generator.state = fresh.state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(struct.unpack("<4I", bits))
+    elif isinstance(generator, random.Random):
+        generator.seed(int.from_bytes(bits))
+    else:
+        generator.manual_seed(int.from_bytes(bits[:8]))
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back afterwards, for pipelines run in the trainer's process."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)

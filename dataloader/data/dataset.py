@@ -1,0 +1,261 @@
+"""The two access policies, and the verbs that build a pipeline on either."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
+
+import numpy as np
+
+from dataloader.data import fields, stages
+from dataloader.data.batch import Fields, Indices
+from dataloader.data.stages import Stage, StageFailure
+from dataloader.errors import ConfigError, DataError, byte_count, whole
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the verbs have added to a source."""
+
+    stages: tuple[Stage, ...] = ()
+    max_skipped: float | None = None
+    lanes: int | None = None
+    window: int | None = None
+    cached: int | None = None  # how many stages come before the cache
+    cache_limit: int | None = None
+
+
+class Dataset(ABC):
+    """The verbs. Each returns a new dataset of the same policy."""
+
+    @abstractmethod
+    def next(self, which: Any, /) -> Any: ...
+
+    def map(self, transform: Callable[[Any], Any]) -> Self:
+        """Apply a `Transform` at its level, or a plain function to each sample."""
+        return self._then(Stage("map", transform))
+
+    def map_batches(self, function: Callable[[Fields], Any]) -> Self:
+        """Apply a function to each batch's fields."""
+        return self._then(Stage("map_batches", function))
+
+    def collate(self, function: Callable[[list[Any]], Any]) -> Self:
+        """Turn each batch's list of samples into fields with a function of your own."""
+        return self._then(Stage("collate", function))
+
+    def skip_errors(self, max_share: float = 0.01) -> Self:
+        """Put repeats in the place of samples that fail, up to a share of each epoch."""
+        if not isinstance(max_share, int | float) or not 0 <= max_share <= 1:
+            raise ConfigError(f"max_share must be from 0 to 1, got {max_share!r}")
+        return self._with(max_skipped=float(max_share))
+
+    def _then(self, stage: Stage) -> Self:
+        return self._with(stages=(*unwrap(self)[1].stages, stage))
+
+    def _with(self, **changes: Any) -> Self:
+        source, recipe = unwrap(self)
+        return cast(Self, wrap(source, replace(recipe, **changes)))
+
+
+class RandomDataset(Dataset):
+    """A dataset whose samples are read by index.
+
+    Attributes:
+        thread_safe: True if `next` may run in several threads at once and draws no random numbers.
+    """
+
+    thread_safe = False
+
+    @abstractmethod
+    def size(self) -> int:
+        """The number of samples."""
+
+    @abstractmethod
+    def next(self, indices: Indices, /) -> Any:
+        """Those samples, as a mapping of columns or as a list."""
+
+    def open(self) -> None:
+        """Called once in each worker, for handles that cannot be copied."""
+
+    def cache(self, limit: int | str | None = None) -> Self:
+        """Keep the samples as they are at this point, in memory that a host's workers share.
+
+        Past `limit` (bytes, or as in "8GB"; by default half the memory), the rest are recomputed.
+        """
+        before = unwrap(self)[1].stages
+        for stage in before:
+            if stage.declares("_draws"):
+                raise ConfigError(
+                    f"{stage.name} is random, and every epoch would repeat its draws. "
+                    "Put .cache() before it"
+                )
+            if stage.verb != "map" or stage.declares("_mixes_rows"):
+                raise ConfigError(
+                    f"after {stage.name}, a sample depends on the rest of its batch. "
+                    "Put .cache() before it"
+                )
+        nbytes = None if limit is None else byte_count("limit", limit)
+        return self._with(cached=len(before), cache_limit=nbytes)
+
+    def stream(self, shards: int = 1) -> "StreamDataset":
+        """Read this dataset as a stream of `shards` consecutive ranges."""
+        source, recipe = unwrap(self)
+        if recipe.cached is not None:
+            raise ConfigError("a stream has no cache; leave out .cache() or .stream()")
+        return cast(StreamDataset, wrap(Streamed(source, whole("shards", shards, 1)), recipe))
+
+
+class StreamDataset(Dataset):
+    """A dataset that is read in order. Each shard is read by a fresh copy of it.
+
+    Attributes:
+        shards: How many parts can be read independently.
+        repeatable: False for a live source, which is never read twice.
+    """
+
+    shards = 1
+    repeatable = True
+
+    @abstractmethod
+    def next(self, count: int, /) -> Any:
+        """Up to `count` samples, as a mapping of columns or a list. None or nothing is the end."""
+
+    def size(self) -> int | None:
+        """Samples per epoch, if known. The stream is cut there, and must not end sooner."""
+        return None
+
+    def shard_size(self, shard: int) -> int | None:
+        """The samples in one shard, if known."""
+        return None
+
+    def open(self, shard: int) -> None:
+        """Called before the first read of a shard."""
+
+    def skip(self, count: int) -> None:
+        """Override this if passing over samples is cheaper than reading them."""
+        while count > 0 and (read := fields.count(fields.as_samples(self.next(count)))):
+            count -= read
+
+    def interleave(self, lanes: int | None = None, window: int | None = None) -> Self:
+        """Set how many lanes the shards are dealt to, and how many samples a lane shuffles."""
+        given = {"lanes": lanes, "window": window}
+        return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})
+
+
+class Adapter:
+    """A dataset that stands for `inner`, whose name messages and checkpoints then use."""
+
+    inner: Any
+
+
+class Indexed(Adapter, RandomDataset):
+    """Any object with `__len__` and `__getitem__`."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.thread_safe = getattr(inner, "thread_safe", False)
+
+    def size(self) -> int:
+        return len(self.inner)
+
+    def next(self, indices: Indices, /) -> Any:
+        if read_many := getattr(self.inner, "__getitems__", None):
+            return read_many(indices.tolist())
+        return [self.inner[index] for index in indices.tolist()]
+
+
+class Streamed(Adapter, StreamDataset):
+    """A random dataset, read in order."""
+
+    def __init__(self, inner: RandomDataset, shards: int) -> None:
+        self.inner, self.shards, self._size = inner, shards, inner.size()
+        self._at, self._stop = 0, self._size
+
+    def size(self) -> int:
+        return self._size
+
+    def shard_size(self, shard: int) -> int:
+        return self._edge(shard + 1) - self._edge(shard)
+
+    def _edge(self, shard: int) -> int:
+        return self._size * shard // self.shards
+
+    def open(self, shard: int) -> None:
+        self.inner.open()
+        self._at, self._stop = self._edge(shard), self._edge(shard + 1)
+
+    def skip(self, count: int) -> None:
+        self._at = min(self._at + count, self._stop)
+
+    def next(self, count: int, /) -> Any:
+        start = self._at
+        self.skip(count)
+        return self.inner.next(np.arange(start, self._at)) if start < self._at else None
+
+
+class _Piped:
+    """A source with its recipe. A loader takes the two apart; `next` is for trying them by hand."""
+
+    def __init__(self, source: Any, recipe: Recipe) -> None:
+        self._source, self._recipe = source, recipe
+        # The policies have defaults for these, which would hide the source's from __getattr__.
+        for name in ("thread_safe", "shards", "repeatable", "shard_size", "skip"):
+            if hasattr(source, name):
+                setattr(self, name, getattr(source, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source, name)
+
+    def size(self) -> Any:
+        return self._source.size()
+
+    def open(self, *shard: int) -> None:
+        self._source.open(*shard)
+
+    def next(self, which: Any, /) -> Any:
+        samples = fields.as_samples(self._source.next(which))
+        try:
+            return stages.apply(self._recipe.stages, samples) if fields.count(samples) else None
+        except StageFailure as failure:
+            raise DataError(str(failure), failure.stage) from failure.__cause__
+
+
+class PipedRandom(_Piped, RandomDataset):
+    pass
+
+
+class PipedStream(_Piped, StreamDataset):
+    pass
+
+
+def wrap(source: Dataset, recipe: Recipe) -> Dataset:
+    return (PipedRandom if isinstance(source, RandomDataset) else PipedStream)(source, recipe)
+
+
+def unwrap(dataset: Any) -> tuple[Any, Recipe]:
+    """The source and recipe of anything that a loader accepts."""
+    if isinstance(dataset, _Piped):
+        return dataset._source, dataset._recipe
+    if isinstance(dataset, RandomDataset | StreamDataset):
+        return dataset, Recipe()
+    kind = type(dataset)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and kind not in (str, bytes):
+        return Indexed(dataset), Recipe()
+    raise ConfigError(
+        "dataset must be a RandomDataset, a StreamDataset or an object with __len__ and "
+        f"__getitem__; got {f'the class {dataset.__name__}' if kind is type else kind.__name__}"
+    )
+
+
+def origin(source: Any) -> Any:
+    """The object that the user wrote, from under our adapters."""
+    return origin(source.inner) if isinstance(source, Adapter) else source
+
+
+def fingerprint_of(part: Any) -> str | None:
+    """What a dataset or sampler says of its contents, by a method or an attribute."""
+    if not (given := getattr(origin(part), "fingerprint", None)):
+        return None
+    return str(given() if callable(given) else given)

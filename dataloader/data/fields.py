@@ -1,0 +1,300 @@
+"""Samples have two forms, a list of samples and fields of columns. This converts and cuts both."""
+
+import copy
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.batch import Array, Example, Fields, Indices
+from dataloader.data.context import empty
+
+Samples = list[Any] | Fields
+_ARRAYS = frozenset([np.ndarray])
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
+_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+
+
+class Ragged(list[Any]):
+    """A column of arrays that could not be stacked. A later stage may still pad it."""
+
+    def refusal(self, name: str) -> ValueError:
+        shapes = list(dict.fromkeys(np.shape(item) for item in self))
+        shown = ", ".join(map(str, shapes[:4])) + (", ..." if len(shapes) > 4 else "")
+        return ValueError(
+            f"field {name!r} cannot be stacked: its samples have the shapes {shown}. "
+            f"Add .map(transforms.Pad(field={name!r})), or build the batch with .collate(f)"
+        )
+
+
+def leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf of nested fields, with its dotted name."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def map_leaves(function: Callable[..., Any], first: Fields, *others: Fields) -> Fields:
+    """Apply `function` to the matching leaves of one or more sets of fields."""
+    result: Fields = Example.__new__(Example) if type(first) is Example else {}
+    for other in others:
+        _check_names(first, other)
+    for name, value in first.items():
+        rest = [other[name] for other in others] if others else ()
+        nested = isinstance(value, dict)
+        result[name] = map_leaves(function, value, *rest) if nested else function(value, *rest)
+    return result
+
+
+def refuse_ragged(fields: Fields) -> None:
+    for name, value in leaves(fields):
+        if type(value) is Ragged:
+            raise value.refusal(name)
+
+
+def as_fields(value: Any) -> Fields:
+    """Name the parts of one sample, or of columns of samples."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple) and len(value) == 2:
+        return {"data": value[0], "label": value[1]}
+    if isinstance(value, _PLAIN) or hasattr(value, "__array__"):
+        return {"data": value}
+    kind = f"a tuple of {len(value)}" if isinstance(value, tuple) else type(value).__name__
+    raise TypeError(
+        f"got {kind} where a mapping, an Example, a (data, label) pair or an array is needed. "
+        "Return one of those, or convert it with .map(f)"
+    )
+
+
+def as_samples(result: Any) -> Samples:
+    """What a dataset's `next` returned, in one of the two forms."""
+    if result is None:
+        return []
+    return result if isinstance(result, list) else as_columns(result)
+
+
+def as_columns(result: Any) -> Fields:
+    """What a stage returned for a whole batch, with tensors and the like as arrays."""
+    columns = as_fields(result)
+    if type(columns) is dict and _ARRAYS.issuperset(map(type, columns.values())):
+        return dict(columns)
+    return map_leaves(_as_leaf, columns)
+
+
+def _as_leaf(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, tuple | range):
+        return list(value)
+    return np.asarray(value) if hasattr(value, "__array__") else value
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def count(samples: Samples) -> int:
+    if isinstance(samples, list):
+        return len(samples)
+    if _ARRAYS.issuperset(map(type, samples.values())):  # the usual case, and wide tables'
+        with suppress(TypeError, ValueError):  # a scalar, or lengths that differ
+            (length,) = set(map(len, samples.values()))
+            return length
+    lengths = {name: len(value) for name, value in leaves(samples) if _is_column(value)}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"every field needs one row per sample, but the lengths are {lengths}")
+    return next(iter(lengths.values()), 0)
+
+
+def split(samples: Samples) -> list[Any]:
+    """The list form. A scalar among the columns belongs to every sample."""
+    if isinstance(samples, list):
+        return samples
+    return [_row(samples, row) for row in range(count(samples))]
+
+
+def _row(fields: Fields, row: int) -> Fields:
+    return map_leaves(lambda leaf: leaf[row] if _is_column(leaf) else leaf, fields)
+
+
+def stack(samples: Samples) -> Fields:
+    """The fields form, in the outgoing memory. Columns that do not stack are left `Ragged`."""
+    if not isinstance(samples, list):
+        return samples
+    return _stack_fields([as_fields(sample) for sample in samples]) if samples else {}
+
+
+def _stack_fields(samples: Sequence[Mapping[str, Any]]) -> Fields:
+    for sample in samples:
+        _check_names(samples[0], sample)
+    return {name: stack_column([sample[name] for sample in samples]) for name in samples[0]}
+
+
+def _check_names(first: Mapping[str, Any], other: Mapping[str, Any]) -> None:
+    if first.keys() != other.keys():
+        raise ValueError(f"samples have different fields: {list(first)} and {list(other)}")
+
+
+def stack_column(values: list[Any]) -> Any:
+    kinds = set(map(type, values))
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return np.asarray(values)
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        return _stack_fields(values)
+    arrays = values if kinds == {np.ndarray} else [_as_array(value) for value in values]
+    if any(array is None for array in arrays):
+        return values
+    if len({array.shape for array in arrays}) > 1:
+        return Ragged(arrays)
+    out = empty((len(arrays), *arrays[0].shape), np.result_type(*{a.dtype for a in arrays}))
+    for row, array in enumerate(arrays):
+        out[row] = array
+    return out
+
+
+def _as_array(value: Any) -> Any:
+    """`value` as an array if it is made of numbers, else None."""
+    if isinstance(value, str | bytes):
+        return None
+    if isinstance(value, _NUMBERS) or hasattr(value, "__array__"):
+        return np.asarray(value)
+    if not isinstance(value, list | tuple):
+        return None
+    if not value:
+        return np.empty(0, np.bool_)  # the one type that changes no other when they are joined
+    try:
+        array = np.asarray(value)
+    except ValueError:  # lists of unequal lists
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
+def gather(array: Array, rows: Indices) -> Array:
+    """`array[rows]` in the outgoing memory. The caller has checked the bounds."""
+    out = empty((len(rows), *array.shape[1:]), array.dtype)
+    if array.flags.c_contiguous:
+        return array.take(rows, axis=0, out=out, mode="clip")  # other modes buffer the output
+    out[...] = array[rows]  # take would first copy the whole array
+    return out
+
+
+def take(samples: Samples, rows: Indices | None = None) -> Samples:
+    """Copies of some samples, or of all, which a transform may then change in place."""
+
+    def pick(leaf: Any) -> Any:
+        if isinstance(leaf, list):
+            picked = list(
+                map(copied, leaf if rows is None else map(leaf.__getitem__, rows.tolist()))
+            )
+            return stack_column(picked) if type(leaf) is Ragged else picked
+        if not _is_column(leaf):
+            return leaf
+        if rows is not None:
+            return gather(leaf, rows)
+        out = empty(leaf.shape, leaf.dtype)
+        out[...] = leaf
+        return out
+
+    return pick(samples) if isinstance(samples, list) else map_leaves(pick, samples)
+
+
+def view(samples: Samples, start: int, stop: int) -> Samples:
+    if isinstance(samples, list):
+        return samples[start:stop]
+
+    def cut(leaf: Any) -> Any:
+        if type(leaf) is Ragged:
+            return Ragged(leaf[start:stop])
+        return leaf[start:stop] if _is_column(leaf) else leaf
+
+    return map_leaves(cut, samples)
+
+
+def detach(samples: Samples) -> Samples:
+    """Samples that can be kept while their dataset reuses its buffers, with scalars as columns."""
+    if isinstance(samples, list):
+        return [copied(sample) for sample in samples]
+    size = count(samples)
+
+    def keep(leaf: Any) -> Any:
+        if not _is_column(leaf):
+            return stack_column([leaf] * size)
+        return leaf if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else copied(leaf)
+
+    return map_leaves(keep, samples)
+
+
+def unshare(samples: Samples) -> Samples:
+    """Copies of whatever is in a list. Whole columns are new already, from indexing by array."""
+    if isinstance(samples, list):
+        return [copied(sample) for sample in samples]
+    return map_leaves(lambda leaf: copied(leaf) if isinstance(leaf, list) else leaf, samples)
+
+
+def copied(value: Any) -> Any:
+    """Containers, arrays and tensors are copied. Other objects travel untouched."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    if kind is bytearray:
+        return value.copy()
+    if kind is list or kind is tuple or kind is Ragged:
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(copied, value))
+    if isinstance(value, dict):
+        clone = {} if kind is dict else copy.copy(value)
+        for name, inner in value.items():
+            clone[name] = copied(inner)
+        return clone
+    torch = sys.modules.get("torch")
+    return value.clone() if torch and isinstance(value, torch.Tensor) else value
+
+
+def join(parts: Sequence[Samples], order: Indices | None = None) -> Samples:
+    """The samples of all parts; with `order`, at those places among them."""
+    if len(parts) == 1 and order is None:
+        return parts[0]
+
+    def arrange(column: Any) -> Any:
+        if order is None or not _is_column(column):
+            return column
+        if isinstance(column, list):
+            return type(column)(map(column.__getitem__, order.tolist()))
+        return column.take(order, axis=0, mode="clip")
+
+    columns = [part for part in parts if not isinstance(part, list)]
+    if columns and len(columns) == len(parts):  # each is arranged while it is in the CPU's cache
+        return map_leaves(lambda *leaves: arrange(_join_columns(*leaves)), *columns)
+    return list(arrange([sample for part in parts for sample in split(part)]))
+
+
+def _join_columns(*columns: Any) -> Any:
+    if not _is_column(columns[0]):
+        return columns[0]
+    if any(isinstance(column, list) for column in columns):
+        kind = Ragged if any(type(column) is Ragged for column in columns) else list
+        return kind(itertools.chain(*columns))
+    if len({column.shape[1:] for column in columns}) > 1:
+        return Ragged(itertools.chain(*columns))
+    return np.concatenate(columns)
+
+
+def weigh(value: Any) -> int:
+    """Roughly how many bytes `value` holds; a list is judged by its first item."""
+    if isinstance(value, dict):
+        return sum(map(weigh, value.values()))
+    if isinstance(value, tuple):
+        return sum(map(weigh, value))
+    if isinstance(value, list):
+        return len(value) * weigh(value[0]) if value else 0
+    return max(getattr(value, "nbytes", 0), sys.getsizeof(value))

@@ -1,0 +1,144 @@
+"""Transforms, and how a list of them is applied to a batch's samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dataloader.data import fields
+from dataloader.data.batch import Fields
+from dataloader.data.fields import Ragged, Samples
+from dataloader.data.timing import Stopwatch
+from dataloader.errors import ConfigError, nearest
+
+
+class Transform(ABC):
+    """A step of a pipeline, for `dataset.map`.
+
+    Attributes:
+        level: What `apply` gets and returns: one sample ("samples") or a batch's "fields".
+        random: Set it to False if `apply` never draws from the global generators of `random`,
+            numpy or torch, to save seeding them. `rng()` works either way.
+    """
+
+    level: Literal["samples", "fields"] = "samples"
+    random = True
+    # What built-in transforms promise or admit:
+    _separable = False  # an error is one sample's, even at the level of fields
+    _reads_only = False  # it never edits what it is given
+    _draws = False  # it always uses `rng()`
+    _mixes_rows = False  # a sample's result depends on the others in its batch
+
+    @abstractmethod
+    def apply(self, value: Any, /) -> Any: ...
+
+    def __call__(self, value: Any, /) -> Any:
+        return self.apply(value)
+
+
+class TensorTransform(Transform):
+    """Rewrites one field and leaves the rest. `apply` gets that field for the whole batch."""
+
+    level: Literal["samples", "fields"] = "fields"
+    field = "data"
+    _takes_ragged = False
+
+    def __init__(self, field: str = "data") -> None:
+        self.field = field
+
+    def __call__(self, value: Any, /) -> Fields:
+        return self._rewrite(fields.as_fields(value), self.field)
+
+    def _rewrite(self, parent: Fields, name: str) -> Fields:
+        head, _, rest = name.partition(".")
+        if name in parent:
+            if type(parent[name]) is Ragged and not self._takes_ragged:
+                raise parent[name].refusal(self.field)
+            return {**parent, name: self.apply(parent[name])}
+        if isinstance(parent.get(head), dict):
+            return {**parent, head: self._rewrite(parent[head], rest)}
+        names = (leaf for leaf, _ in fields.leaves(parent))
+        raise ValueError(f"there is no field {self.field!r}; {nearest(name, names)}")
+
+
+class StageFailure(Exception):
+    """User code raised the `__cause__`.
+
+    `row` is the sample's place in the batch, if known. `separable` says that the stage treats
+    each sample on its own, so that trying them one at a time finds the bad one.
+    """
+
+    def __init__(self, stage: str, *, separable: bool = False, row: int | None = None) -> None:
+        super().__init__(stage)
+        self.stage, self.separable, self.row = stage, separable, row
+
+    def __str__(self) -> str:
+        return f"{self.stage} raised {type(self.__cause__).__name__}: {self.__cause__}"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One verb's function. `verb` decides what it is given."""
+
+    verb: Literal["map", "map_batches", "collate"]
+    function: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.function, type) and issubclass(self.function, Transform):
+            raise ConfigError(f".{self.verb}() needs an instance: {self.function.__name__}(...)")
+        if not callable(self.function):
+            raise ConfigError(f".{self.verb}() needs a function, got {self.function!r}")
+        if isinstance(self.function, Transform) and self.function.level not in _LEVELS:
+            raise ConfigError(f"{self.name}.level is {self.function.level!r}; use one of {_LEVELS}")
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    @property
+    def random(self) -> bool:
+        return not isinstance(self.function, Transform) or self.function.random
+
+    @property
+    def per_sample(self) -> bool:
+        declared = self.function.level if isinstance(self.function, Transform) else "samples"
+        return self.verb == "map" and declared == "samples"
+
+    def declares(self, trait: str) -> bool:
+        """Whether the function is a `Transform` with one of the traits listed there."""
+        return isinstance(self.function, Transform) and getattr(self.function, trait)
+
+    def __call__(self, samples: Samples) -> Samples:
+        done: list[Any] = []
+        try:
+            if self.per_sample:
+                for sample in fields.split(samples):
+                    done.append(self.function(sample))
+                return done
+            if self.verb == "collate":
+                return fields.as_columns(self.function(fields.split(samples)))
+            columns = fields.stack(samples)
+            if not isinstance(self.function, TensorTransform):
+                fields.refuse_ragged(columns)
+            return fields.as_columns(self.function(columns))
+        except Exception as error:
+            row = len(done) if self.per_sample else None
+            separable = self.per_sample or self.declares("_separable")
+            raise StageFailure(self.name, separable=separable, row=row) from error
+
+
+_LEVELS = ("samples", "fields")
+
+
+def apply(stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None) -> Samples:
+    moved = False  # whether a stage may have reordered or dropped samples
+    for stage in stages:
+        try:
+            samples = stage(samples)
+        except StageFailure as failure:
+            failure.row = None if moved else failure.row
+            raise
+        if watch:
+            watch.lap(stage.name)
+        moved |= not (stage.per_sample or isinstance(stage.function, TensorTransform))
+    return samples

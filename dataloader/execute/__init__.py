@@ -1,0 +1,1 @@
+"""Making batches from orders, in a worker or in the trainer."""

@@ -1,0 +1,95 @@
+"""`dataset.cache()`: the first stages' result for each sample is computed once, then looked up."""
+
+import pickle
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataloader.data import fields, stages
+from dataloader.data.batch import Indices
+from dataloader.data.context import Key, Scope
+from dataloader.data.fields import Ragged, Samples
+from dataloader.data.stages import Stage, StageFailure
+from dataloader.data.timing import Stopwatch
+from dataloader.errors import ConfigError
+from dataloader.execute.rows import Rows
+
+
+class Store(Protocol):
+    def get(self, index: int) -> Samples | None:
+        """What was put, with its arrays read-only."""
+
+    def put(self, index: int, sample: Samples) -> None:
+        """Keep it if there is room."""
+
+
+class Cache:
+    def __init__(
+        self, store: Store, before: Sequence[Stage], after: Sequence[Stage], owned: Sequence[Any]
+    ) -> None:
+        self._store, self._before, self._owned = store, before, owned
+        self._lends = not all(stage.declares("_reads_only") for stage in after)
+
+    def read(
+        self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str
+    ) -> Samples:
+        indices = source.indices(rows)
+        assert indices is not None
+        parts: list[Any] = [self._store.get(index) for index in indices.tolist()]
+        if missing := [at for at, part in enumerate(parts) if part is None]:
+            fresh = self._compute(source, rows[missing], key, watch, reading)
+            for row, at in enumerate(missing):
+                parts[at] = _one(fresh, row)
+                self._store.put(int(indices[at]), parts[at])
+        samples = fields.join(parts)
+        return fields.copied(samples) if self._lends else samples
+
+    def _compute(
+        self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str
+    ) -> Samples:
+        before = self._draws()
+        watch.lap("cache")
+        with Scope(key) as scope:  # its own, to keep what it allocates out of the slab
+            try:
+                samples = fields.unshare(source.read(rows))
+                watch.lap(reading)
+                samples = stages.apply(self._before, samples, watch)
+            except StageFailure as failure:
+                failure.row = None  # it counts only the missing rows
+                raise
+        if scope.key_read:
+            raise StageFailure("cache") from ConfigError(
+                "a mix has other samples in each epoch, and .cache() would repeat the first "
+                "epoch's. Leave out .cache()"
+            )
+        if scope.generator is not None or self._draws() != before:
+            raise StageFailure("cache") from ConfigError(
+                "the dataset or a transform before .cache() drew random numbers, which every "
+                "epoch would then repeat. Put .cache() before it"
+            )
+        return samples
+
+    def _draws(self) -> Any:
+        """The state of every generator that can be seen."""
+        torch = sys.modules.get("torch")
+        states = [torch.get_rng_state().numpy().tobytes()] if torch else []
+        _, words, *rest = np.random.get_state()
+        states += [random.getstate(), np.asarray(words).tobytes(), rest]
+        owned = (g.get_state().numpy() if hasattr(g, "manual_seed") else g for g in self._owned)
+        return states, pickle.dumps(list(owned))
+
+
+def _one(samples: Samples, row: int) -> Samples:
+    """One sample, in a form that `join` makes into what the batch would have been."""
+    if isinstance(samples, list):
+        return [samples[row]]
+
+    def pick(leaf: Any) -> Any:
+        if type(leaf) is Ragged:
+            return leaf[row][None]
+        return leaf[row : row + 1] if isinstance(leaf, list) or np.ndim(leaf) else leaf
+
+    return fields.map_leaves(pick, samples)

@@ -1,0 +1,109 @@
+"""The samples of one order, by their row in it, for both access policies."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataloader.data import fields
+from dataloader.data.batch import Indices
+from dataloader.data.failure import Failed, Failure
+from dataloader.data.fields import Samples
+from dataloader.data.stages import StageFailure
+from dataloader.errors import ConfigError
+from dataloader.plan.interface import Order, Piece
+from dataloader.plan.spec import Spec
+from dataloader.plan.stream.reader import Readers
+
+
+class Rows(Protocol):
+    """Rows past the order's end are neighbouring samples, to stand in when all are skipped."""
+
+    def read(self, rows: Indices) -> Samples: ...
+    def indices(self, rows: Indices) -> Indices | None: ...
+    def name(self, rows: Indices) -> str: ...
+
+
+def index_reader(dataset: Any, threads: int) -> Callable[[Indices], Samples]:
+    """`dataset.next`, checked, and shared among threads if the dataset allows it."""
+
+    def read(indices: Indices) -> Samples:
+        samples = fields.as_samples(dataset.next(indices))
+        if (count := fields.count(samples)) != len(indices):
+            raise ConfigError(f"next() returned {count} samples for {len(indices)} indices")
+        return samples
+
+    if threads == 1 or not dataset.thread_safe:
+        return read
+    executor = ThreadPoolExecutor(threads)  # it starts none before its first use, in a worker
+
+    def read_in_parts(indices: Indices) -> Samples:
+        parts = np.array_split(indices, min(threads, len(indices)))
+        return fields.join(list(executor.map(read, parts)))
+
+    return read_in_parts
+
+
+class IndexRows:
+    def __init__(self, spec: Spec, read: Callable[[Indices], Samples], order: Order) -> None:
+        self._spec, self._read = spec, read
+        self._indices = np.frombuffer(order.indices, np.int64)
+
+    def indices(self, rows: Indices) -> Indices:
+        if (beyond := rows[0] - len(self._indices)) >= 0:
+            first = self._indices[-1] + 1 + beyond
+            return np.full(len(rows), first % self._spec.identity["size"])
+        return self._indices[rows]
+
+    def read(self, rows: Indices) -> Samples:
+        try:
+            return self._read(self.indices(rows))
+        except Exception as error:
+            raise StageFailure(f"{self._spec.name}.next", separable=True) from error
+
+    def name(self, rows: Indices) -> str:
+        indices = self.indices(rows).tolist()
+        if len(indices) == 1:
+            return f"sample {indices[0]}"
+        return f"samples {', '.join(map(str, indices[:8]))}{', ...' * (len(indices) > 8)}"
+
+
+class LaneRows:
+    def __init__(self, readers: Readers, order: Order, carried: Sequence[Samples | None]) -> None:
+        self._readers, self._cut, self._last = readers, order.cut, order.pieces[-1]
+        parts = []
+        for piece, sent in zip(order.pieces[:-1], carried, strict=True):
+            parts += readers.reread(piece) if sent is None else [sent]
+        parts += readers.read(self._last)
+        try:
+            self._samples = fields.join(parts)
+        except ValueError as error:
+            raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
+        self._count = fields.count(self._samples)
+        if self._count != sum(piece.stop - piece.start for piece in order.pieces):
+            message = "a stream was shorter on a second reading; set repeatable = False on it"
+            raise Failed(Failure(message))
+
+    def indices(self, rows: Indices) -> None:
+        return None
+
+    def read(self, rows: Indices) -> Samples:
+        if (beyond := int(rows[0]) - self._count) < 0:
+            whole = (
+                len(rows) == self._count
+                and rows[-1] == self._count - 1
+                and (np.diff(rows) == 1).all()
+            )
+            return fields.take(self._samples, None if whole else rows)
+        last = self._last
+        for at in (last.stop + beyond, max(0, last.start - 1 - beyond)):
+            if parts := self._readers.read(Piece(last.epoch, last.lane, at, at + 1)):
+                break
+        return fields.take(parts[0], np.zeros(len(rows), np.int64))
+
+    def name(self, rows: Indices) -> str:
+        first = f"position {self._cut.start + rows[0]} of epoch {self._cut.epoch}"
+        return (
+            f"the sample at {first}" if len(rows) == 1 else f"the {len(rows)} samples from {first}"
+        )

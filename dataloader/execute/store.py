@@ -1,0 +1,77 @@
+"""The memory behind `dataset.cache()`: part of a file that all of a host's workers share.
+
+It holds a count of bytes used, then a slot per sample, then entries. An entry is written in full
+before its slot points to it, and never changes, so a worker killed midway only wastes some room.
+"""
+
+import fcntl
+import mmap
+import os
+import pickle
+import struct
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from dataloader.transport.shm.memory import aligned, map_file
+
+LOCK_TRIES = 100  # its holder may be frozen, and a sample can as well be kept next time
+
+
+def table_size(samples: int) -> int:
+    return aligned(8 * (1 + samples))
+
+
+class SharedStore:
+    def __init__(self, fd: int, start: int, stop: int, samples: int) -> None:
+        self._fd, self._first, self._stop = fd, start + table_size(samples), stop
+        memory = map_file(fd, mmap.MAP_SHARED)
+        table = np.frombuffer(memory, np.int64, 1 + samples, start)
+        self._used, self._slots, self._memory = table[:1], table[1:], memory.toreadonly()
+
+    def get(self, index: int) -> Any:
+        if not (at := int(self._slots[index])):
+            return None
+        (count,) = struct.unpack_from("<Q", self._memory, at)
+        sizes = struct.unpack_from(f"<{count}Q", self._memory, at + 8)
+        starts = accumulate(map(aligned, sizes), initial=at + aligned(8 + 8 * count))
+        data, *buffers = (
+            self._memory[s : s + size] for size, s in zip(sizes, starts, strict=False)
+        )
+        return pickle.loads(data, buffers=buffers)
+
+    def put(self, index: int, sample: Any) -> None:
+        if self._slots[index]:
+            return
+        buffers: list[pickle.PickleBuffer] = []
+        # Whatever goes wrong, the sample is only computed again.
+        with suppress(Exception):
+            data = pickle.dumps(sample, protocol=5, buffer_callback=buffers.append)
+            parts = [memoryview(data), *(buffer.raw() for buffer in buffers)]
+            head = struct.pack(f"<{1 + len(parts)}Q", len(parts), *map(len, parts))
+            parts.insert(0, memoryview(head))
+            *offsets, size = accumulate((aligned(len(part)) for part in parts), initial=0)
+            if at := self._claim(size):
+                written = (
+                    os.pwrite(self._fd, p, at + o) for p, o in zip(parts, offsets, strict=True)
+                )
+                if sum(written) == sum(map(len, parts)):
+                    self._slots[index] = at
+
+    def _claim(self, size: int) -> int | None:
+        for _ in range(LOCK_TRIES):
+            try:
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it ends with its holder
+            except OSError:
+                os.sched_yield()
+                continue
+            try:
+                if (at := self._first + int(self._used[0])) + size > self._stop:
+                    return None
+                self._used[0] += size
+                return at
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+        return None

@@ -1,1 +1,0 @@
-"""What the batches are. Nothing here knows a socket or a process."""

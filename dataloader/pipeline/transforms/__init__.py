@@ -1,1 +1,0 @@
-"""The built-in transforms, exported by `dataloader.transforms`."""

@@ -1,0 +1,99 @@
+"""Samplers: the order in which an epoch visits a random dataset."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sized
+
+import numpy as np
+
+from dataloader.data.batch import Indices
+from dataloader.data.context import Key
+from dataloader.data.registry import register
+from dataloader.errors import ConfigError, whole
+from dataloader.plan.shuffle import permute
+
+
+class Sampler(ABC):
+    """Subclass this with an `indices` that depends on the epoch alone and covers all ranks.
+
+    A loader gives its own seed to a sampler whose `seed` is None.
+    """
+
+    seed: int | None = None
+
+    def size(self) -> int:
+        """Samples per epoch. Override it to save computing an epoch's indices."""
+        indices = self.indices(0)
+        return len(indices) if isinstance(indices, Sized) else sum(1 for _ in indices)
+
+    @abstractmethod
+    def indices(self, epoch: int = 0) -> Indices | Iterable[int]:
+        """The epoch's sample indices, in order."""
+
+
+class SeededSampler(Sampler):
+    """What the built-in samplers share. With no seed and no loader, it draws one of its own."""
+
+    def __init__(self, size: int, seed: int | None = None) -> None:
+        self._size = whole("size", size)
+        self.seed = None if seed is None else whole("seed", seed)
+        self._drawn = secrets.randbits(63)
+
+    def size(self) -> int:
+        return self._size
+
+    def _key(self, purpose: bytes, epoch: int) -> Key:
+        return purpose, self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
+
+
+class SeekableSampler(SeededSampler):
+    """A sampler that computes any part of an epoch on its own, in no memory per sample."""
+
+    def indices(self, epoch: int = 0) -> Indices:
+        return self._between(whole("epoch", epoch), 0, self._size)
+
+    @abstractmethod
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
+        """`indices(epoch)[start:stop]`, for 0 <= start <= stop <= size."""
+
+
+@register("sequential")
+class SequentialSampler(SeekableSampler):
+    """Every sample once, in order."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
+        return np.arange(start, stop, dtype=np.int64)
+
+
+@register("random")
+class RandomSampler(SeekableSampler):
+    """Every sample once, in a new order each epoch."""
+
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
+        return permute(self._key(b"samples", epoch), self._size, start, stop)
+
+
+class BatchSampler:
+    """Cuts a sampler's indices into batches."""
+
+    def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool = False) -> None:
+        if not isinstance(sampler, Sampler):
+            raise ConfigError(
+                f"BatchSampler needs a sampler, such as RandomSampler(size); got {sampler!r}"
+            )
+        self.sampler = sampler
+        self.batch_size = whole("batch_size", batch_size, 1)
+        self.drop_last = drop_last
+
+    def num_batches(self) -> int:
+        full, rest = divmod(self.sampler.size(), self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def batches(self, epoch: int = 0) -> Iterator[Indices]:
+        given = self.sampler.indices(epoch)
+        indices = np.asarray(given if isinstance(given, Sized) else list(given), dtype=np.int64)
+        for start in range(0, self.num_batches() * self.batch_size, self.batch_size):
+            yield indices[start : start + self.batch_size]

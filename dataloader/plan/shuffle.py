@@ -1,0 +1,68 @@
+"""A keyed permutation that can be evaluated at any position.
+
+Checkpoints depend on these exact values, so they use nothing but wrapping integer arithmetic.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataloader.data.batch import Indices
+from dataloader.data.context import Key, digest
+
+Words = NDArray[np.uint64]
+# A Feistel network on a few bits is visibly uneven, so small sizes sort by hash instead.
+SORTED_UP_TO = 1 << 14
+ROUNDS = 6
+_ODD = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # SplitMix64's multipliers
+
+
+def permute(key: Key, size: int, start: int = 0, stop: int | None = None) -> Indices:
+    """Positions `start` to `stop` of the permutation of range(size) that `key` selects."""
+    if size <= SORTED_UP_TO:
+        return sort_by_hash(key, size)[start:stop]
+    keys = _keys(key, size)
+    positions = np.arange(start, size if stop is None else min(stop, size), dtype=np.uint64)
+    bits = (size - 1).bit_length()
+    values = _feistel(positions, bits, keys)
+    outside = np.flatnonzero(values >= np.uint64(size))
+    while len(outside):  # follow the cycle of each value that fell outside, until it is back
+        values[outside] = again = _feistel(values[outside], bits, keys)
+        outside = outside[again >= np.uint64(size)]
+    return values.view(np.int64)
+
+
+def sort_by_hash(key: Key, size: int) -> Indices:
+    """A whole permutation at once, which is the fastest way when all of it is needed."""
+    keys, places = _keys(key, size), np.arange(size, dtype=np.uint64)
+    hashes = _mix(_mix(places ^ keys[0]) ^ keys[1])
+    # With each place in its hash's low bits, a plain sort does the work of a far slower argsort.
+    low = np.uint64((1 << size.bit_length()) - 1)
+    hashes &= ~low
+    hashes |= places
+    hashes.sort()
+    hashes &= low
+    return hashes.view(np.int64)
+
+
+def _keys(key: Key, size: int) -> Words:
+    return np.frombuffer(digest(*key, size, size=8 * ROUNDS), "<u8")
+
+
+def _mix(words: Words) -> Words:
+    """Scramble `words` in place. The high bits are the best."""
+    words *= _ODD[0]
+    words ^= words >> np.uint64(32)
+    words *= _ODD[1]
+    return words
+
+
+def _feistel(words: Words, bits: int, keys: Words) -> Words:
+    low = bits // 2
+    left, right = words >> np.uint64(low), words & np.uint64((1 << low) - 1)
+    width = bits - low
+    for key in keys:
+        left ^= _mix(right ^ key) >> np.uint64(64 - width)
+        left, right, width = right, left, bits - width
+    left <<= np.uint64(low)
+    left |= right
+    return left

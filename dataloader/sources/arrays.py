@@ -1,0 +1,77 @@
+"""Arrays in memory or in `.npy` files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.batch import Array, Fields, Indices
+from dataloader.data.dataset import RandomDataset
+from dataloader.data.fields import gather
+from dataloader.data.registry import register
+from dataloader.errors import ConfigError
+
+_LISTED = "USTO"
+
+
+@register("arrays")
+class Arrays(RandomDataset):
+    """One field per keyword, each an array, a memory map or the path of a `.npy` file."""
+
+    thread_safe = True
+
+    def __init__(self, **fields: Any) -> None:
+        self.fields = {name: _column(name, value) for name, value in fields.items()}
+        lengths = {name: len(column) for name, column in self.fields.items()}
+        if len(set(lengths.values())) != 1:
+            raise ConfigError(
+                "Arrays needs one or more fields of equal length, as in Arrays(data=x, label=y); "
+                f"got the lengths {lengths}"
+            )
+        self._size = max(lengths.values())
+
+    @property
+    def _rowwise(self) -> bool:
+        return not any(column.dtype.kind in _LISTED for column in self.fields.values())
+
+    def size(self) -> int:
+        return self._size
+
+    def next(self, indices: Indices, /) -> Fields:
+        rows = checked(indices, self._size)
+        return {name: _pick(column, rows) for name, column in self.fields.items()}
+
+
+def _pick(column: Array, rows: Indices) -> Any:
+    """Strings, bytes and objects come as lists, as they do from any other dataset."""
+    return column[rows].tolist() if column.dtype.kind in _LISTED else gather(column, rows)
+
+
+def checked(indices: Indices, size: int) -> Indices:
+    """`indices` as an array, all of them within `size`."""
+    rows = np.asarray(indices, np.int64)
+    if len(rows) and rows.view(np.uint64).max() >= size:  # negative ones wrap to huge
+        bad = rows[(rows < 0) | (rows >= size)][0]
+        raise IndexError(f"index {bad} is outside a dataset of {size} samples")
+    return rows
+
+
+def _column(name: str, value: Any) -> Array:
+    if isinstance(value, str | os.PathLike):
+        try:
+            value = np.lib.format.open_memmap(Path(value).expanduser().absolute(), mode="r")
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"field {name!r}: cannot map {str(value)!r}: {error}. "
+                "It must be a whole .npy file of numbers, as numpy.save writes"
+            ) from error
+    try:
+        # numpy's own type for bytes drops trailing zeros.
+        raw = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
+        column: Array = np.asarray(value, object if raw else None)
+    except ValueError as error:
+        raise ConfigError(f"field {name!r} is not an array: {error}") from error
+    if column.ndim == 0:
+        raise ConfigError(f"field {name!r} needs one row per sample, got {value!r}")
+    return column

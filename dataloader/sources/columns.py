@@ -1,0 +1,132 @@
+"""The one rule that turns Arrow columns into fields."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.fields import map_leaves
+from dataloader.errors import require
+
+EXACT = 2**53  # float64 holds every integer up to here
+
+
+@cache
+def arrow(part: str = "") -> Any:
+    """pyarrow, or one of its modules."""
+    return require(f"pyarrow.{part}" if part else "pyarrow", "tables")
+
+
+def is_list(kind: Any) -> bool:
+    types = arrow().types
+    return bool(
+        types.is_list(kind)
+        or types.is_large_list(kind)
+        or types.is_fixed_size_list(kind)
+        or types.is_list_view(kind)
+        or types.is_large_list_view(kind)
+    )
+
+
+def plain(array: Any) -> Any:
+    """`array` without its encoding, and with decimals as numbers."""
+    pa, kind = arrow(), array.type
+    if isinstance(array, pa.ChunkedArray):
+        return plain(array.chunk(0) if array.num_chunks == 1 else array.combine_chunks())
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(array.storage)
+    if pa.types.is_dictionary(kind):
+        return plain(array.dictionary_decode())
+    if pa.types.is_map(kind):
+        entry = pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])
+        return array.cast(pa.list_(entry))
+    if pa.types.is_decimal(kind):
+        # Arrow's direct cast to float64 is not correctly rounded.
+        return array.cast(pa.int64()) if kind.scale <= 0 else array.cast("str").cast("float64")
+    return array
+
+
+def leaves(array: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The flat arrays in a column, by dotted name. A list's items go by the list's name."""
+    array = plain(array)
+    if arrow().types.is_struct(array.type):
+        for member, child in zip(array.type, array.flatten(), strict=True):
+            yield from leaves(child, f"{name}.{member.name}")
+    elif is_list(array.type):
+        yield from leaves(_items(array), name)
+    else:
+        yield name, array
+
+
+def _items(array: Any) -> Any:
+    pa = arrow()
+    if array.null_count and pa.types.is_fixed_size_list(array.type):
+        blank = pa.scalar([None] * array.type.list_size, array.type)
+        array = array.fill_null(blank)
+    return array.flatten()
+
+
+def has_no_null(kind: Any) -> bool:
+    """Whether numpy's type for `kind` lacks a value that means "missing"."""
+    return bool(arrow().types.is_integer(kind) or arrow().types.is_boolean(kind))
+
+
+@dataclass
+class Rule:
+    """What is settled for a whole dataset, so that its fields have one type in every batch."""
+
+    fill: Mapping[str, Any]
+    widened: set[str] = field(default_factory=set)  # integers and booleans with a null somewhere
+
+    def convert(self, array: Any, name: str) -> Any:
+        pa, array = arrow(), plain(array)
+        if pa.types.is_struct(array.type):
+            members = zip(array.type.names, array.flatten(), strict=True)
+            return {key: self.convert(child, f"{name}.{key}") for key, child in members}
+        return self._lists(array, name) if is_list(array.type) else self._flat(array, name)
+
+    def _lists(self, array: Any, name: str) -> Any:
+        items, size = self.convert(_items(array), name), len(array)
+        if arrow().types.is_fixed_size_list(array.type):
+            width = array.type.list_size
+            if isinstance(items, np.ndarray):
+                return items.reshape(size, width, *items.shape[1:])
+            return [part(items, row * width, (row + 1) * width) for row in range(size)]
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        rows = [part(items, *span) for span in pairwise([0, *np.cumsum(lengths).tolist()])]
+        if array.null_count:
+            for row in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
+                rows[row] = None
+        return rows
+
+    def _flat(self, array: Any, name: str) -> Any:
+        pa, kind = arrow(), array.type
+        if name in self.fill:
+            array = array.fill_null(self.fill[name])
+        elif name in self.widened:
+            try:
+                array = array.cast(pa.float64())
+            except pa.ArrowInvalid as error:
+                raise ValueError(
+                    f"it has nulls, and integers that would lose digits as float64 ({error}). "
+                    f"Keep it whole with a value for the nulls, as in fill={{{name!r}: 0}}"
+                ) from None
+        elif array.null_count and has_no_null(kind):
+            raise ValueError(f"it has a null that its metadata denies; give fill={{{name!r}: 0}}")
+        if pa.types.is_time(kind):
+            ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+            array = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
+        elif not pa.types.is_primitive(kind) or pa.types.is_null(kind):
+            return array.to_pylist()
+        values = array.to_numpy(zero_copy_only=False)
+        values.flags.writeable = False  # so that the loader need not copy it
+        return values
+
+
+def part(column: Any, start: int, stop: int) -> Any:
+    if type(column) is dict:
+        return map_leaves(lambda leaf: leaf[start:stop], column)
+    return column[start:stop]

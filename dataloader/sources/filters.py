@@ -1,0 +1,82 @@
+"""Conditions on columns, written as pyarrow and pandas write them."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from dataloader.errors import ConfigError
+from dataloader.sources.columns import arrow, plain
+from dataloader.sources.table import blame
+
+Filters = list[list[tuple[str, str, Any]]]  # a row passes if all of any one list holds
+_MANY = (list, tuple, set, frozenset, range)
+_TESTS = {
+    "=": "equal",
+    "==": "equal",
+    "!=": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "in": "is_in",
+    "not in": "is_in",
+}
+
+
+def parse(filters: Any) -> Filters:
+    given = filters
+    if isinstance(filters, Mapping):
+        filters = [(k, "in" if isinstance(v, _MANY) else "=", v) for k, v in filters.items()]
+    if filters is None or (isinstance(filters, list | tuple) and not filters):
+        return []
+    if _is_condition(filters):
+        filters = [filters]
+    if _is_conjunction(filters):
+        filters = [filters]
+    if isinstance(filters, list | tuple) and all(map(_is_conjunction, filters)):
+        return [[tuple(condition) for condition in each] for each in filters]
+    raise ConfigError(
+        'filters must look like [("year", ">=", 2024), ("shop", "in", ["a", "b"])] or '
+        f'{{"year": 2024}}, with the operators {", ".join(_TESTS)}; got {given!r}'
+    )
+
+
+def _is_conjunction(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(map(_is_condition, value))
+
+
+def _is_condition(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or len(value) != 3:
+        return False
+    name, test, wanted = value
+    known = isinstance(name, str) and isinstance(test, str) and test in _TESTS
+    return known and test.endswith("in") == isinstance(wanted, _MANY)
+
+
+def passing(filters: Filters, columns: Mapping[str, Any], size: int) -> Any:
+    """Which rows pass. A condition on a column that is not given counts as met."""
+    pc, everything = arrow("compute"), arrow().repeat(True, size)
+    masks = (
+        reduce(pc.and_, (_test(columns[c[0]], *c) for c in each if c[0] in columns), everything)
+        for each in filters
+    )
+    return reduce(pc.or_, masks)
+
+
+def _test(array: Any, name: str, test: str, value: Any) -> Any:
+    pa, pc = arrow(), arrow("compute")
+    with blame(f"cannot apply the filter {(name, test, value)!r} to a column of {array.type}"):
+        array = plain(array)
+        if value is None and test in ("=", "==", "!="):
+            return array.is_valid() if test == "!=" else array.is_null()
+        values = pa.array(list(value) if test.endswith("in") else [value])
+        if pa.types.is_string(values.type) or pa.types.is_null(values.type):
+            values = values.cast(array.type)  # a config has only text for a date
+        elif pa.types.is_string(array.type) and pa.types.is_date(values.type):
+            values = values.cast(array.type)  # and so has a folder's name
+        elif pa.types.is_decimal(values.type):
+            values = plain(values)
+        if test == "not in":
+            return pc.and_(pc.invert(pc.is_in(array, values)), array.is_valid())
+        operand = values if test == "in" else values[0]
+        return getattr(pc, _TESTS[test])(array, operand).fill_null(False)

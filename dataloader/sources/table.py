@@ -1,0 +1,207 @@
+"""What Hive, CSV and JSONL share: shards of known size, read as blocks of Arrow columns."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.batch import Fields
+from dataloader.data.dataset import StreamDataset
+from dataloader.data.failure import printable
+from dataloader.errors import ConfigError, Error, nearest
+from dataloader.sources.columns import Rule, arrow, has_no_null, leaves, part
+
+Blocks = Generator[Any, None, None]  # Arrow tables
+
+
+class Table(StreamDataset):
+    """A subclass surveys its files, calls `_settle`, and writes `_blocks` and `_place`."""
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        columns: Sequence[str] | None,
+        types: Mapping[str, Any] | None,
+        fill: Mapping[str, Any] | None,
+    ) -> None:
+        for option, value in {"types": types, "fill": fill}.items():
+            if value is not None and not isinstance(value, Mapping):
+                raise ConfigError(f"{option} must map column names to values, got {value!r}")
+        self._wanted = None
+        if columns is not None:
+            self._wanted = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+            if not self._wanted:
+                raise ConfigError("columns is empty; leave it out to read every column")
+        self._types = {name: _type(name, kind) for name, kind in (types or {}).items()}
+        self._rule = Rule(dict(fill or {}))
+        self._paths = np.array([os.fsencode(path) for path in paths])  # workers share an array
+        self._cursor: _Cursor | None = None
+
+    @abstractmethod
+    def _blocks(self, shard: int, names: list[str]) -> Blocks:
+        """A shard's rows, with at least those of `names` that its file has."""
+
+    @abstractmethod
+    def _place(self, shard: int) -> str:
+        """Where a shard is, for a message."""
+
+    def _path(self, file: int) -> str:
+        return os.fsdecode(self._paths[file])
+
+    def _settle(self, found: Any, sizes: list[int], suspects: Sequence[Collection[str]]) -> None:
+        """Fix the fields and their types. `suspects` are each shard's columns that may be null."""
+        pa = arrow()
+        if not sum(sizes):
+            others = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
+            raise ConfigError(f"there are no rows in {self._path(0)}{others}")
+        check_names("columns", self._wanted or (), found.names)
+        check_names("types", self._types, found.names)
+        kinds = dict(zip(found.names, found.types, strict=True)) | self._types
+        self._schema = pa.schema([(name, kinds[name]) for name in self._wanted or found.names])
+        self._sizes, self.shards = np.array(sizes, np.int64), len(sizes)
+
+        flat = {f.name: dict(leaves(pa.nulls(0, f.type), f.name)) for f in self._schema}
+        empties = {leaf: array for each in flat.values() for leaf, array in each.items()}
+        check_names("fill", self._rule.fill, {*empties, *(kinds.keys() - flat.keys())})
+        self._rule.fill = {
+            leaf: _filler(leaf, value, empties[leaf].type)
+            for leaf, value in self._rule.fill.items()
+            if leaf in empties
+        }
+        unsure = {
+            name: {leaf for leaf in each if has_no_null(each[leaf].type)} - self._rule.fill.keys()
+            for name, each in flat.items()
+        }
+        for shard, names in enumerate(suspects):
+            self._find_nulls(shard, {n: unsure[n] for n in names if unsure.get(n)})
+
+    def _find_nulls(self, shard: int, unsure: dict[str, set[str]]) -> None:
+        """Widen the leaves that have a null in this shard, and take them out of `unsure`."""
+        if not unsure:
+            return
+        with closing(self._blocks(shard, list(unsure))) as blocks:
+            for block in blocks:
+                for name, waiting in unsure.items():
+                    with blame(f"{self._place(shard)}, column {name!r}"):
+                        flat = leaves(column(block, self._schema.field(name)), name)
+                        found = waiting & {leaf for leaf, array in flat if array.null_count}
+                    self._rule.widened |= found
+                    waiting -= found
+                if not any(unsure.values()):
+                    return
+
+    def fingerprint(self) -> str:
+        """Changes when rows move between shards, which would change a resumed epoch."""
+        return str(sum(shard * size for shard, size in enumerate(self._sizes.tolist(), 1)))
+
+    def size(self) -> int:
+        return int(self._sizes.sum())
+
+    def shard_size(self, shard: int) -> int:
+        return int(self._sizes[shard])
+
+    def open(self, shard: int) -> None:
+        self._cursor = _Cursor(shard, self._blocks(shard, self._schema.names))
+
+    def skip(self, count: int) -> None:
+        self._opened().at += count
+
+    def next(self, count: int, /) -> Fields | None:
+        cursor = self._opened()
+        while cursor.at >= cursor.stop:
+            cursor.fields = {}
+            if (block := next(cursor.blocks, None)) is None:
+                if cursor.stop != self._sizes[cursor.shard]:
+                    raise OSError(f"{self._place(cursor.shard)} changed after it was first read")
+                return None
+            cursor.start, cursor.stop = cursor.stop, cursor.stop + block.num_rows
+            if cursor.at < cursor.stop:
+                cursor.fields = self._convert(block, cursor.shard)
+        start, cursor.at = cursor.at - cursor.start, min(cursor.at + count, cursor.stop)
+        stop = cursor.at - cursor.start
+        return {name: part(values, start, stop) for name, values in cursor.fields.items()}
+
+    def _convert(self, block: Any, shard: int) -> Fields:
+        result = {}
+        for field in self._schema:
+            try:
+                result[field.name] = self._rule.convert(column(block, field), field.name)
+            except Exception:
+                with blame(f"{self._place(shard)}, column {field.name!r}", _CHOOSE):
+                    raise
+        return result
+
+    def _opened(self) -> "_Cursor":
+        if self._cursor is None:
+            self.open(0)
+        assert self._cursor
+        return self._cursor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cursor": None}
+
+
+_CHOOSE = "types= sets a column's type, and columns= leaves it out"
+
+
+class _Cursor:
+    """Row `at` of a shard is next, and `fields` holds its rows from `start` to `stop`."""
+
+    def __init__(self, shard: int, blocks: Blocks) -> None:
+        self.shard, self.blocks = shard, blocks
+        self.at = self.start = self.stop = 0
+        self.fields: Fields = {}
+
+
+def column(block: Any, field: Any) -> Any:
+    """A block's column in the dataset's type. A file that lacks it gives nulls."""
+    if (index := block.schema.get_field_index(field.name)) < 0:
+        return arrow().nulls(block.num_rows, field.type)
+    array = block.column(index)
+    return array if array.type == field.type else array.cast(field.type)
+
+
+def unify(known: Any, schema: Any) -> Any:
+    """The types that hold both schemas' values."""
+    if known is None or known == schema:
+        return known or schema
+    return arrow().unify_schemas([known, schema], promote_options="permissive")
+
+
+def check_names(option: str, names: Collection[str], valid: Collection[str]) -> None:
+    for name in names:
+        if name not in valid:
+            hint = printable(nearest(str(name), valid))
+            raise ConfigError(f"{option} names {name!r}, which is not a column; {hint}")
+
+
+@contextmanager
+def blame(place: str, advice: str = "") -> Iterator[None]:
+    """Name the place in a reader's complaint. Failures of access keep their class."""
+    try:
+        yield
+    except (Error, PermissionError, ConnectionError, MemoryError):
+        raise
+    except Exception as error:
+        text = f"{place}: {str(error).strip().rstrip('.')}{'. ' * bool(advice)}{advice}"
+        raise ConfigError(printable(text)) from error
+
+
+def _type(name: str, kind: Any) -> Any:
+    pa = arrow()
+    if isinstance(kind, pa.DataType):
+        return kind
+    with blame(f"types[{name!r}]", "Use a name such as 'int64', 'float32' or 'string'"):
+        if isinstance(kind, str) or kind is str:
+            return pa.type_for_alias(
+                {"float": "float64", "int": "int64", str: "str"}.get(kind, kind)
+            )
+        return pa.from_numpy_dtype(np.dtype(kind))
+
+
+def _filler(name: str, value: Any, kind: Any) -> Any:
+    with blame(f"fill[{name!r}] must be a value of type {kind}"):
+        return arrow().scalar(value).cast(kind)

@@ -1,0 +1,1 @@
+"""Batches between the processes of one host, in shared memory."""

@@ -1,0 +1,95 @@
+"""Shared memory with no name: no /dev/shm limit applies, and nothing is left after a kill."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import sys
+import tempfile
+
+import numpy as np
+
+from dataloader.data.batch import Array
+
+ALIGN = 64
+HUGE_PAGE = 2 << 20
+_FIXED, _MADV_COLLAPSE = 0x10, 25
+_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def aligned(offset: int, to: int = ALIGN) -> int:
+    return -(-offset // to) * to
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def private_buffer(size: int) -> Array:
+    """Aligned bytes on this process's heap."""
+    spare = np.empty(size + ALIGN, np.uint8)
+    start = -address_of(spare) % ALIGN
+    return spare[start : start + size]
+
+
+def private_copy(data: memoryview) -> tuple[Array, int]:
+    """A buffer with a copy of `data` at an aligned offset, and that offset."""
+    spare = np.empty(len(data) + ALIGN, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % ALIGN  # beats address_of
+    spare.data[start : start + len(data)] = data
+    return spare, start
+
+
+def anonymous_file(purpose: str) -> int:
+    if sys.platform == "linux":
+        return os.memfd_create(f"dataloader-{purpose}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    else:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+
+
+def reserve(purpose: str, size: int) -> int:
+    """A file whose pages exist, so that a shortage is an error now and not SIGBUS later."""
+    fd = anonymous_file(purpose)
+    try:
+        os.ftruncate(fd, size)
+        if sys.platform == "linux":
+            _ask_for_huge_pages(fd, size)
+            os.posix_fallocate(fd, 0, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _ask_for_huge_pages(fd: int, size: int) -> None:
+    """They make copying large batches a third faster. Linux grants them from 6.1, if it can."""
+    if whole := size - size % HUGE_PAGE:
+        for offset in range(0, whole, HUGE_PAGE):
+            os.posix_fallocate(fd, offset, 1)  # an empty range is not collapsed
+        region = map_file(fd, mmap.MAP_SHARED)
+        _libc.madvise(address_of(np.asarray(region)), whole, _MADV_COLLAPSE)
+
+
+def map_file(fd: int, flags: int) -> memoryview:
+    """Map all of a file, for as long as any view of the result lives.
+
+    Python's own mmap would keep a descriptor open, and cannot be aligned to a huge page.
+    """
+    size = os.fstat(fd).st_size
+    space = memoryview(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | _NORESERVE))
+    base = address_of(np.asarray(space))
+    start, access = -base % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(base + start, size, access, flags | _FIXED | _NORESERVE, fd, 0) != base + start:
+        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes of shared memory")
+    return space[start : start + size]
+
+
+def map_shared(fd: int) -> memoryview:
+    """One call faults the pages in far faster than first touches would."""
+    return map_file(fd, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))

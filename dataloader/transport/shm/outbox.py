@@ -1,0 +1,85 @@
+"""A worker's slabs for one inbox. A slab is lent with each delivery, and reused once released."""
+
+import itertools
+import mmap
+import os
+import time
+
+import numpy as np
+
+from dataloader.data.batch import Array
+from dataloader.transport.messages import Delivery, Release, Written
+from dataloader.transport.shm import memory
+from dataloader.transport.shm.channel import Channel, dial
+
+KEPT_SECONDS = 2.0  # fresh pages cost more than filling them, so a free slab is kept for a while
+MAX_FREE = 8
+OVERSIZE = 4  # a slab more than this many times the need is given back
+MIN_SIZE = 64 << 10
+
+
+class Slab:
+    _ids = itertools.count()
+
+    def __init__(self, need: int) -> None:
+        # Four sizes per doubling, so that batches of nearly one size fit each other's slabs.
+        size = memory.aligned(need, max(mmap.PAGESIZE, 1 << max(0, need.bit_length() - 3)))
+        self.id, self.new, self.freed = next(self._ids), True, 0.0
+        self.fd = memory.reserve("slab", size)
+        self.buffer: Array = np.frombuffer(memory.map_shared(self.fd), np.uint8)
+
+
+class Outbox:
+    def __init__(self, inbox: str) -> None:
+        self.channel = Channel(dial(inbox))
+        self._free: list[Slab] = []
+        self._lent: dict[int, Slab] = {}
+
+    def take(self, need: int) -> Slab:
+        """A slab of at least `need` bytes. The latest freed is the likeliest to be in cache."""
+        need = max(need, MIN_SIZE)
+        self.collect()
+        for slab in self._free[::-1]:
+            if len(slab.buffer) > OVERSIZE * max(need, 8 << 20):
+                self._discard(slab)
+            elif need <= len(slab.buffer) <= OVERSIZE * need:
+                self._free.remove(slab)
+                return slab
+        if self._free:
+            self._discard(self._free[0])  # so that changing sizes do not pile slabs up
+        return Slab(need)
+
+    def put_back(self, slab: Slab) -> None:
+        slab.freed = time.monotonic()
+        self._free.append(slab)
+        self.trim()
+
+    def trim(self) -> None:
+        """Give back the free slabs that are not being reused."""
+        stale = time.monotonic() - KEPT_SECONDS
+        while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
+            self._discard(self._free[0])
+
+    def deliver(self, slab: Slab, batches: list[Written], clients: list[bytes]) -> None:
+        self._lent[slab.id] = slab
+        self.channel.send(
+            Delivery(slab.id, slab.new, batches, clients), slab.fd if slab.new else None
+        )
+        slab.new = False
+
+    def collect(self) -> None:
+        """Take back what the client has released."""
+        for message in self.channel.receive():
+            if slab := self._lent.pop(message.slab, None):
+                self.put_back(slab)
+
+    def _discard(self, slab: Slab) -> None:
+        self._free.remove(slab)
+        os.close(slab.fd)
+        if not slab.new:
+            self.channel.send(Release(slab.id))
+
+    def close(self) -> None:
+        self.channel.close()
+        for slab in [*self._free, *self._lent.values()]:
+            os.close(slab.fd)

@@ -1,0 +1,637 @@
+"""A whole service in one thread, with a made-up clock and network.
+
+The coordinator, the planners, the clients' queues and the encoding are the real ones. Workers,
+their pool and the clients' loops are stand-ins. A history is a function of its seed.
+"""
+
+import heapq
+import itertools
+import random
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dataloader.client.queue import Queue
+from dataloader.coordinator.records import ANSWERED, ASSIGNED, SPENT, WAITING
+from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
+from dataloader.data.failure import Failure
+from dataloader.plan.interface import Length, Sample, Scanned
+from dataloader.plan.samplers import RandomSampler, SequentialSampler
+from dataloader.plan.spec import Lanes, Spec
+from dataloader.plan.steps import Cutter, Position
+from dataloader.plan.stream.lanes import deal, planner_for
+from dataloader.transport import messages as m
+
+KINDS = "seekable", "sampler", "sized", "unsized"
+BATCH_BYTES = 1000
+TICK = 0.25
+TASK_TIMEOUT = 3.0
+PATIENCE = 120.0  # seconds in which some client must take a batch
+SPIN = 20_000  # events, likewise
+
+
+class Source:
+    """A pipeline, and the samples that each cut must have, worked out without the planners."""
+
+    def __init__(self, kind, shards, batch_size, lanes=1, repeat=False, shuffle=False, size=None):
+        self.shards, self.length = np.array(shards), size or sum(shards)
+        stream = kind in ("sized", "unsized", "live")
+        layout = Lanes(lanes, len(shards), 8 * shuffle, kind == "sized", True, kind == "live")
+        self.spec = Spec(
+            name="Simulated",
+            size=size if kind in ("unsized", "live") else self.length,
+            batch_size=batch_size,
+            seed=0,
+            repeat=repeat,
+            last_batch=None,
+            max_skipped=None,
+            lanes=layout if stream else None,
+            seekable=kind == "seekable",
+            identity={},
+            signature="",
+        )
+        self.sampler = RandomSampler(self.length, 0) if shuffle else SequentialSampler(self.length)
+        self._order = {"seekable": self.sampler, "sized": self.shards}.get(kind)
+        self._lanes, self._sequences = {}, {}
+
+    @classmethod
+    def draw(cls, rng, kind):
+        shards = [rng.randint(1, 9), *(rng.randint(0, 9) for _ in range(rng.randint(0, 4)))]
+        size = rng.randint(1, sum(shards)) if rng.random() < 0.2 else None
+        lanes, repeat, shuffle = rng.randint(1, len(shards)), rng.random() < 0.3, rng.random() < 0.2
+        return cls(kind, shards, rng.randint(1, 4), lanes, repeat, shuffle, size)
+
+    def planner(self):
+        return planner_for(self.spec, lambda: self._order)
+
+    def lanes(self, epoch):
+        if epoch not in self._lanes:
+            self._lanes[epoch] = [int(self.shards[each].sum()) for each in deal(self.spec, epoch)]
+        return self._lanes[epoch]
+
+    def _sequence(self, epoch, lead):
+        if not self.spec.lanes:
+            return self.sampler.indices(epoch).tolist()
+        size, sequence = self.spec.batch_size, []
+        lanes = [
+            deque((epoch, lane, i) for i in range(n)) for lane, n in enumerate(self.lanes(epoch))
+        ]
+        for lane in lanes:
+            sequence += [lane.popleft() for _ in range(min(len(lane), lead - len(sequence)))]
+        while full := [lane for lane in lanes if len(lane) >= size]:
+            sequence += [lane.popleft() for lane in full for _ in range(size)]
+        return [*sequence, *itertools.chain(*lanes)][: self.length]
+
+    def expected(self, cut):
+        epoch, start, count = cut.epoch, cut.start if cut.count else self.length - 1, cut.count or 1
+        lead, samples = start % self.spec.batch_size if self.spec.repeat else 0, []
+        while len(samples) < count:
+            key = epoch, lead if self.spec.lanes else 0
+            if key not in self._sequences:
+                self._sequences[key] = self._sequence(*key)
+            samples += self._sequences[key][start : start + count - len(samples)]
+            epoch, start, lead = epoch + 1, 0, count - len(samples)
+        return samples
+
+    def make(self, order):
+        if not self.spec.lanes:
+            return np.frombuffer(order.indices, np.int64).tolist()
+        return [(p.epoch, p.lane, i) for p in order.pieces for i in range(p.start, p.stop)]
+
+
+@dataclass
+class Parcel:
+    samples: list
+    nbytes: int = BATCH_BYTES
+
+
+@dataclass
+class Weather:
+    """What goes wrong. Losses and repeats stop when the storm is over."""
+
+    delay: float = 0.0002  # the mean, of each message
+    loss: float = 0
+    repeats: float = 0
+    failures: float = 0  # of a task or the sampler; a retry can succeed
+    poison: tuple | None = None  # the epoch and start of a batch that no worker survives
+    hangs: bool = False  # the poison hangs its worker, in place of killing it
+    # Without these, a client that the coordinator overlooks waits for ever, and so is noticed.
+    reminder: float | None = None  # seconds of silence before a client says hello again
+
+
+class Peer:
+    """One end of a connection: messages keep their order, and a reset loses those in flight."""
+
+    def __init__(self, world, role):
+        self.world, self.id = world, f"{role}{next(world.numbers)}".encode()
+        self.alive = True
+        self.reachable = False  # as the coordinator's socket sees it, which is a little late
+        self.connected, self.connection = False, 0
+        self.thaws = 0.0
+        self._last = Counter()
+        world.peers[self.id] = self
+        self.reconnect()
+
+    def reconnect(self):
+        self.connected = self.reachable = False
+        self.connection += 1
+        self.later(self.world.delay(), self._connect, self.connection)
+
+    def _connect(self, connection):
+        if self.alive and connection == self.connection:
+            self.connected = self.reachable = True
+            self._carry("up", self._arrive, connection, None)
+
+    def _carry(self, way, *action):
+        self._last[way] = max(self._last[way], self.world.now + self.world.delay())
+        self.world.at(self._last[way], *action)
+
+    def _post(self, way, action, message):
+        for _ in range(self.world.copies(message)):
+            self._carry(way, action, self.connection, m.encode(message))
+
+    def send(self, message):
+        if self.connected:
+            self._post("up", self._arrive, message)
+
+    def post(self, message):
+        self._post("down", self._receive, message)
+
+    def _arrive(self, connection, data):
+        if connection == self.connection:
+            self.world.handle(self.id, data and m.decode(data, "coordinator"))
+
+    def _receive(self, connection, data):
+        if connection == self.connection:
+            self.run(self.receive, m.decode(data, "peer"))
+
+    def run(self, action, *arguments):
+        if self.thaws > self.world.now:
+            self.world.at(self.thaws, self.run, action, *arguments)
+        elif self.alive:
+            action(*arguments)
+
+    def later(self, seconds, *action):
+        self.world.after(seconds, self.run, *action)
+
+    def freeze(self, seconds):
+        if self.thaws <= self.world.now:
+            self.thaws = self.world.now + seconds
+
+    def die(self):
+        self.alive = self.connected = False
+        self.world.after(self.world.delay(), setattr, self, "reachable", False)
+
+
+class Pool(Peer):
+    def __init__(self, world, size):
+        super().__init__(world, "pool")
+        self.workers = {}
+        for _ in range(size):
+            self.fork()
+
+    def fork(self):
+        worker = Worker(self.world, self)
+        self.workers[worker.id] = worker
+
+    def receive(self, message):
+        if isinstance(message, m.Greet):
+            self.send(m.PoolHello("pool", len(self.workers), list(self.workers)))
+        elif isinstance(message, m.Kill) and message.worker in self.workers:
+            self.kill(self.workers[message.worker])
+
+    def kill(self, worker, replace=True):
+        del self.workers[worker.id]
+        worker.die()
+        self.run(self.send, m.Exited(worker.id, worker.cut, worker.doing, "was killed"))
+        if replace:
+            self.run(self.fork)
+
+    def die(self):
+        super().die()
+        for worker in self.workers.values():
+            worker.die()
+
+
+class Worker(Peer):
+    def __init__(self, world, pool):
+        super().__init__(world, "worker")
+        self.pool, self.mail = pool, deque()
+        self.cut, self.doing = None, ""
+
+    def _connect(self, connection):
+        if self.cut:  # ZeroMQ announces a new connection only when the socket is next used
+            hung = (self.cut.epoch, self.cut.start) == self.world.weather.poison
+            self.later(TICK if hung else self.world.work, self._connect, connection)
+        else:
+            super()._connect(connection)
+
+    def receive(self, message):
+        self.mail.append(message)
+        self._read_mail()
+
+    def _read_mail(self):
+        while self.mail and not self.cut:
+            message = self.mail.popleft()
+            if isinstance(message, m.Greet):
+                self.send(m.WorkerHello(self.pool.id))
+            elif isinstance(message, m.Make | m.Read):
+                self._begin(message)
+
+    def _begin(self, task):
+        world = self.world
+        cuts = [order.cut for order in task.orders] if isinstance(task, m.Make) else [task.cut]
+        self.cut, self.doing = cuts[0], "a sample" if getattr(task, "careful", False) else ""
+        seconds = world.work * len(cuts) * world.rng.uniform(0.5, 1.5)
+        poisoned = [cut for cut in cuts if (cut.epoch, cut.start) == world.weather.poison]
+        if poisoned and isinstance(task, m.Make):
+            self.cut = poisoned[0]
+            if not world.weather.hangs:
+                self.later(seconds, self.pool.kill, self)
+        else:
+            self.later(seconds, self._finish, task, m.Done(task.task, seconds=seconds))
+
+    def _finish(self, task, done):
+        world = self.world
+        failure = Failure("passing") if world.rng.random() < world.weather.failures else None
+        if isinstance(task, m.Read):
+            done.scanned = Scanned(0, False, failure=failure) if failure else self._scan(task.scan)
+        else:
+            done.made, done.failure = len(task.orders), failure
+            if failure or world.rng.random() < 0.05:  # a run may stop early
+                done.made = world.rng.randrange(done.made) + (not failure)
+            done.nbytes = done.made * BATCH_BYTES
+            self._deliver(task.orders[: done.made], task.recipients, done)
+        self.send(done)
+        self.cut, self.doing = None, ""
+        self._read_mail()
+
+    def _scan(self, scan):
+        if scan.carry:
+            return Scanned(0, False, b"samples")
+        piece = scan.piece
+        length = self.world.source.lanes(piece.epoch)[piece.lane]
+        batch = self.world.source.spec.batch_size
+        # A real scan stops reading ahead after a few milliseconds.
+        stop = min(piece.stop, piece.start + batch * self.world.rng.randint(1, 4))
+        return Scanned(min(length, stop), length < stop)
+
+    def _deliver(self, orders, recipients, done):
+        world = self.world
+        world.made.update(order.cut for order in orders)
+        batches = [(order.cut, Parcel(world.source.make(order))) for order in orders]
+        for to in recipients:
+            client = world.peers[to.client]
+            if not client.alive:
+                done.unreachable.append(to.client)
+                continue
+            for _ in range(world.copies(batches)):
+                world.after(world.delay(), client.run, client.deliver, batches)
+
+
+@dataclass
+class Trainer:
+    """How one client reads."""
+
+    steps: int  # it leaves after so many
+    rank: int = 0
+    world_size: int = 1
+    last_batch: str = "keep"
+    ordered: bool = True
+    prefetch: int | None = None
+    prefetch_bytes: int = 1 << 30
+    step_seconds: float = 0.001
+    start: Position = field(default_factory=Position)
+
+
+class Client(Peer):
+    """The loop of a loader and its feed. It checks every batch that it takes."""
+
+    def __init__(self, world, trainer):
+        super().__init__(world, "client")
+        spec, self.trainer = world.source.spec, trainer
+        how = spec.batch_size, trainer.rank, trainer.world_size, trainer.last_batch, spec.repeat
+        self.queue = Queue(Cutter(spec.size, *how), trainer.ordered, spec.live)
+        self._truth = Cutter(world.source.length, *how)
+        self.taken, self.failures = 0, []
+        self._introduced, self._waiting, self._heard = False, True, world.now
+        self._widest = 1
+        self._go_to(trainer.start)
+        world.clients[self.id] = self
+        if world.weather.reminder:
+            self.later(world.weather.reminder, self._remind)
+
+    def _go_to(self, position):
+        self.queue.seek(position)
+        self._owed, self._frontier = [], position  # the steps up to the frontier not yet taken
+
+    def seek(self, position):
+        self._go_to(position)
+        self._poll()
+
+    def receive(self, message):
+        if isinstance(message, m.Pace):
+            self.queue.pace, self._widest = message, max(self._widest, message.window)
+        elif isinstance(message, m.Refused):
+            self.queue.answer(message.cut, message.failure)
+        elif isinstance(message, Length):
+            self.queue.learn_length(message.epoch, message.samples)
+        elif isinstance(message, m.Greet):
+            self._say_hello()
+        self._poll()
+
+    def deliver(self, batches):
+        self._heard = self.world.now
+        for cut, parcel in batches:
+            self.queue.answer(cut, parcel)
+        self._poll()
+
+    def _say_hello(self):
+        how = self.trainer
+        self._introduced, self._heard = True, self.world.now
+        limits = how.world_size, how.prefetch, how.prefetch_bytes
+        self.send(m.ClientHello("inbox", *limits, *self.queue.summary()))
+
+    def _remind(self):
+        if self._waiting and self.world.now - self._heard >= self.world.weather.reminder:
+            self._say_hello()
+        self.later(self.world.weather.reminder, self._remind)
+
+    def _ask(self, urgent):
+        if ask := self.queue.ask(urgent):
+            self.send(ask)
+        assert len(self.queue._steps) <= (self.trainer.prefetch or self._widest), "queue too long"
+
+    def _poll(self):
+        if not (self._waiting and self._introduced):
+            return
+        if not self.queue.due():
+            self._ask(urgent=True)
+        if due := self.queue.due():
+            self._take(*due)
+            self._waiting = False
+            self.later(self.trainer.step_seconds * self.world.rng.uniform(0.8, 1.2), self._return)
+
+    def _return(self):
+        if self.taken >= self.trainer.steps:
+            self.die()
+        else:
+            self._waiting, self._heard = True, self.world.now
+            self._poll()
+
+    def _take(self, step, answer):
+        if isinstance(answer, Failure):
+            self._fail(step, answer)
+            return
+        self._tick_off(step.cut)
+        if step.cut:
+            if self.world.checked:
+                assert answer.samples == self.world.source.expected(step.cut), "wrong samples"
+            self.queue.take(step)
+            self._ask(urgent=False)
+        else:
+            self.queue.seek(step.after)
+        self.taken += 1
+        self.world.progress()
+
+    def _tick_off(self, cut):
+        """The cut must be owed: the first one, or if unordered, any before the epoch's end."""
+        name = cut and (cut.epoch, cut.start, cut.count, cut.pad)
+        for index in range(1 if self.trainer.ordered or not cut else 2 * m.MAX_CREDITS):
+            if index == len(self._owed):
+                _, true, self._frontier = self._truth.step(self._frontier)
+                self._owed.append(true and (true.epoch, true.start, true.count, true.pad))
+            if self._owed[index] == name:
+                del self._owed[index]
+                return
+            if self._owed[index] is None:
+                break
+        raise AssertionError(f"took {name} when {self._owed[:8]} were owed")
+
+    def _fail(self, step, failure):
+        world, cut = self.world, step.cut
+        self.failures.append(failure)
+        if (cut.epoch, cut.start) == world.weather.poison or world.source.spec.live:
+            self.taken = self.trainer.steps
+            return
+        unlucky = "workers in a row" in failure.message and world.deaths > 3
+        assert failure.message == "passing" or unlucky, failure.message
+        self.queue.retry(step)
+
+    def die(self):
+        super().die()
+        del self.world.clients[self.id]
+        self.world.progress()
+
+
+class World:
+    """`work` is the seconds that a batch takes. Unless `checked`, it only measures."""
+
+    def __init__(self, source, workers, seed=0, weather=None, work=0.001, checked=True):
+        self.source, self.weather, self.work = source, weather or Weather(), work
+        self.rng, self.checked = random.Random(seed), checked
+        self.now, self.numbers, self._agenda = 0.0, itertools.count(), []
+        self.peers, self.clients = {}, {}
+        self.made, self.deaths = Counter(), 0
+        self.events, self.seconds = 0, 0.0  # handled by the coordinator, and its CPU time
+        self.progress()
+        self.restart()
+        self.pool = Pool(self, workers)
+        self.after(TICK, self._tick)
+
+    def at(self, when, *action):
+        heapq.heappush(self._agenda, (when, next(self.numbers), action))
+
+    def after(self, seconds, *action):
+        self.at(self.now + seconds, *action)
+
+    def delay(self):
+        return self.rng.expovariate(1 / self.weather.delay)
+
+    def copies(self, message):
+        chance = self.rng.random()
+        if isinstance(message, m.Greet | m.WorkerHello | m.PoolHello):
+            return 1  # these are lost only with their connection, which brings another
+        return 0 if chance < self.weather.loss else 1 + (1 - chance < self.weather.repeats)
+
+    def progress(self):
+        self._deadline, self._spins = self.now + PATIENCE, 0
+
+    def join(self, trainer):
+        return Client(self, trainer)
+
+    def restart(self):
+        settings = m.Settings(task_timeout=max(TASK_TIMEOUT, 100 * self.work))
+        greet = m.Greet(next(self.numbers) << 32, self.source.spec, settings)
+        self.planner = self.source.planner()
+        self.coordinator = Coordinator(greet, self.planner)
+        for peer in self.peers.values():
+            peer.reconnect()
+
+    def handle(self, peer, event):
+        events = deque([(peer, event)])
+        while events:
+            began = time.thread_time()
+            instructions = self.coordinator.handle(*events.popleft(), self.now)
+            self.seconds += time.thread_time() - began
+            self.events += 1
+            if self.checked:
+                check(self.coordinator, instructions)
+            for to, message in instructions:
+                if isinstance(message, Sample):
+                    self.after(self.delay(), self._sample, self.coordinator, message)
+                elif self.peers[to].reachable:
+                    self.peers[to].post(message)
+                else:
+                    events.append((to, Gone()))
+
+    def _sample(self, coordinator, need):
+        if coordinator is self.coordinator:
+            failed = self.rng.random() < self.weather.failures
+            answer = Failure("passing") if failed else self.source.sampler.indices(need.epoch)
+            self.handle(b"", Sampled(need, answer))
+
+    def _tick(self):
+        self.handle(b"", Tick())
+        self.after(TICK, self._tick)
+
+    def run(self, until=None):
+        """Go on until a condition holds; by default, until every client has left."""
+        while not (until() if until else not self.clients):
+            self.now, _, (action, *arguments) = heapq.heappop(self._agenda)
+            action(*arguments)
+            self._spins += 1
+            assert self.now < self._deadline, "no progress"
+            assert self._spins < SPIN + 100 * len(self.peers), "no progress, though busy"
+
+    def settle(self):
+        """With the clients gone, the coordinator must soon hold nothing but its living peers."""
+        self.progress()
+        self.run(lambda: not leftovers(self))
+
+    def mishap(self):
+        rng, pool = self.rng, self.pool
+        worker = rng.choice(list(pool.workers.values())) if pool.workers else None
+        client = rng.choice(list(self.clients.values())) if self.clients else None
+        anyone = rng.choice([peer for peer in (worker, worker, client, pool) if peer])
+        match rng.choice(["kill", "freeze", "reset", "seek"] * 2 + ["leave", "join", "other"]):
+            case "kill" if worker:
+                self.deaths += 1
+                pool.kill(worker)
+            case "leave" if len(pool.workers) > 1:
+                self.deaths += 1
+                pool.kill(worker, replace=False)
+            case "join":
+                pool.fork()
+            case "freeze":
+                self.deaths += 1  # a frozen worker may be killed
+                anyone.freeze(rng.choice([0.01, 0.01, 1.5, 2 * TASK_TIMEOUT]))
+            case "reset":
+                anyone.reconnect()
+            case "seek" if client:
+                here = client.queue.position
+                places = here, Position(here.epoch), Position(here.epoch + 1), Position()
+                client.run(client.seek, rng.choice(places))
+            case "other" if client and rng.random() < 0.3:
+                client.die()
+            case "other" if rng.random() < 0.3:
+                pool.die()
+                self.pool = Pool(self, rng.randint(1, 3))
+            case _:  # also in place of a mishap that has nobody to happen to
+                self.restart()
+
+    def calm(self):
+        self.weather.loss = self.weather.repeats = self.weather.failures = 0
+
+
+def check(coordinator, instructions):
+    """What must hold of the coordinator after every event."""
+    ledger, crew, needs = coordinator.ledger, coordinator.crew, coordinator.needs
+    tasks = {task for worker in crew.workers.values() for task in worker.tasks}
+    credits = 0
+    for client in ledger.clients.values():
+        assigned = answered = nbytes = 0
+        queued = {credit for _, credit in client.waiting}
+        for cut, credit in client.credits.items():
+            assert credit.status is not SPENT
+            assert credit in ledger.wanted[cut]
+            if credit.status is ASSIGNED:
+                assert credit.task in tasks, "a credit waits for a task that nobody has"
+                assigned += 1
+            elif credit.status is ANSWERED:
+                answered, nbytes = answered + 1, nbytes + credit.nbytes
+            else:
+                assert credit in queued, "a waiting credit is not in the queue"
+        assert (client.assigned, client.answered, client.nbytes) == (assigned, answered, nbytes)
+        credits += len(client.credits)
+        due = next(iter(client.credits.values()), None)
+        if due and due.status is WAITING:
+            in_line = client in needs.waiting and (needs.pending or needs.moving)
+            assert in_line or client in ledger.turns, "a batch that is due has been overlooked"
+    assert credits == sum(map(len, ledger.wanted.values())), "credits belong to nobody"
+    assert ledger.epochs.total() == len(ledger.wanted)
+    assert ledger.deaths.keys() <= ledger.wanted.keys()
+    assert not ((ledger.turns or needs.moving) and crew.free()), "a worker is left waiting"
+    assert tasks.issuperset(task for task in needs.pending.values() if task)
+    assert tasks.issuperset(coordinator.supervisor.doubled.values())
+    heard = [worker.heard for worker in crew.busy]
+    assert heard == sorted(heard)
+    assert crew.busy.keys() == {worker for worker in crew.workers.values() if worker.tasks}
+    for _, message in instructions:
+        if isinstance(message, m.Make) and coordinator.costs.nbytes:
+            for to in message.recipients:
+                _check_bytes(ledger.clients[to.client], message, coordinator.costs.nbytes)
+
+
+def _check_bytes(client, make, each):
+    if [order.cut for order in make.orders] != [next(iter(client.credits))]:
+        # The batch that is due may have been started as well, whatever the bound.
+        promised = client.nbytes + (client.assigned - 1) * each
+        assert promised <= client.hello.prefetch_bytes, "the byte bound is broken"
+
+
+def leftovers(world):
+    coordinator = world.coordinator
+    ledger, crew, needs = coordinator.ledger, coordinator.crew, coordinator.needs
+    dead = [peer for peer in (*crew.workers, *coordinator.pools) if not world.peers[peer].alive]
+    held = ledger.clients, ledger.wanted, ledger.deaths, ledger.turns, ledger.epochs, crew.busy
+    held += needs.pending, needs.waiting, needs.lines, coordinator.supervisor.doubled
+    held += (coordinator.supervisor.absent,)
+    return [part for part in (*held, dead, world.planner._epochs) if part]
+
+
+def play(seed):
+    """One random history, from the first hello until the coordinator is empty again."""
+    rng = random.Random(seed)
+    source = Source.draw(rng, KINDS[seed % len(KINDS)])
+    weather = Weather(delay=rng.choice([0.0002, 0.002]))
+    if rng.random() < 0.4:
+        weather.reminder = rng.choice([0.05, 1.0])
+        weather.loss, weather.repeats, weather.failures = rng.choices([0, 0.03, 0.2], k=3)
+    if rng.random() < 0.1:
+        weather.poison, weather.hangs = (0, source.spec.batch_size), rng.random() < 0.3
+    world = World(source, rng.randint(1, 5), seed, weather, work=rng.choice([0.0002, 0.003]))
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        ranks = rng.choice([1, 1, 2, 3])
+        job = {
+            "steps": rng.randint(3, 40 // ranks),
+            "world_size": ranks,
+            "last_batch": rng.choice(["keep", "pad", "drop"]),
+            "ordered": rng.random() < 0.7,
+            "prefetch": rng.choice([None, None, 1, 2, 7]),
+            "prefetch_bytes": rng.choice([1 << 30, 1 << 30, 1, 3 * BATCH_BYTES]),
+            "step_seconds": rng.choice([0.0001, 0.003]),
+            "start": Position(rng.choice([0, 0, 1]), rng.choice([0, 0, source.spec.batch_size])),
+        }
+        for rank in range(ranks):
+            world.after(rng.choice([0, rng.random() / 50]), world.join, Trainer(rank=rank, **job))
+    storm = rng.choice([0.03, 0.1])
+    for _ in range(rng.randint(0, 8)):
+        world.after(rng.random() * storm, world.mishap)
+    world.after(storm, world.calm)
+    world.run(lambda: world.now >= storm)
+    world.run()
+    world.settle()
+    return world

@@ -1,0 +1,198 @@
+"""The coordinator and the clients' queues, through simulated histories."""
+
+import cProfile
+
+import pytest
+
+from dataloader.client.queue import Queue
+from dataloader.coordinator.credits import Ledger
+from dataloader.coordinator.needs import Needs
+from dataloader.coordinator.state import Coordinator
+from dataloader.coordinator.tracker import Supervisor
+from dataloader.plan.steps import Cutter, Position
+from dataloader.transport.messages import Pace
+from tests.simulation.simulator import (
+    KINDS,
+    TASK_TIMEOUT,
+    Source,
+    Trainer,
+    Weather,
+    World,
+    leftovers,
+    play,
+)
+
+HISTORIES, PARTS = 2000, 8
+
+
+def large(kind):
+    return Source(kind, [4096] * 8, batch_size=2, lanes=4)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_random_histories(part):
+    for seed in range(part * HISTORIES // PARTS, (part + 1) * HISTORIES // PARTS):
+        try:
+            assert not leftovers(play(seed))
+        except Exception as error:
+            error.add_note(f"to repeat it: tests.simulation.simulator.play({seed})")
+            raise
+
+
+def test_a_history_is_a_function_of_its_seed():
+    for seed in range(8):
+        first, second = play(seed), play(seed)
+        assert (first.now, first.events, first.made) == (second.now, second.events, second.made)
+
+
+def nothing(*_):
+    return None
+
+
+def any_answer_is_due(queue):
+    answered = [(s, a) for s in queue._steps if (a := queue._credits.get(s.cut))]
+    head = queue._steps and queue._steps[0]
+    return (head, None) if head and not head.cut else next(iter(answered), None)
+
+
+def forgetful_removal(ledger, client):
+    del ledger.clients[client.recipient.client]
+    ledger.turns.pop(client, None)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "symptom"),
+    [
+        (Ledger, "requeue", nothing, "a task that nobody has"),
+        (Ledger, "allowance", lambda ledger, client: ledger.room(client), "overlooked"),
+        (Ledger, "room", lambda ledger, client: 1 << 20, "byte bound"),
+        (Ledger, "remove", forgetful_removal, "belong to nobody"),
+        (Ledger, "_seems_lost", nothing, "no progress"),
+        (Needs, "wake", lambda needs: needs.moving.clear(), "overlooked"),
+        (Supervisor, "tick", nothing, "no progress"),
+        (Coordinator, "_ping_some", nothing, "no progress"),
+        (Queue, "due", any_answer_is_due, "were owed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, fault, symptom):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=symptom):
+        all(map(play, range(300)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("work", "step"), [(0.02, 0.001), (0.002, 0.005), (0.0001, 0.005)])
+def test_jobs_in_step_share_the_work(kind, work, step):
+    def made(jobs):
+        world = World(large(kind), 4, work=work, checked=False)
+        for _ in range(jobs):
+            world.join(Trainer(300, step_seconds=step))
+        world.run()
+        return world.made.total()
+
+    assert made(4) <= 1.3 * made(1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stalled_job_holds_nobody_up(kind):
+    def simulated_seconds(stalled):
+        world = World(large(kind), 4, work=0.02)
+        running = world.join(Trainer(300))
+        if stalled:
+            other = world.join(Trainer(300))
+            world.run(lambda: other.taken == 10)
+            other.freeze(1e6)
+        world.run(lambda: not running.alive)
+        return world.now
+
+    assert simulated_seconds(stalled=True) <= 1.15 * simulated_seconds(stalled=False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_work_per_batch_does_not_grow_with_the_service(kind):
+    def calls(workers, ranks):
+        world = World(large(kind), workers, work=0.05, checked=False)
+        for rank in range(ranks):
+            world.join(Trainer(1 << 30, rank, ranks))
+        world.run(lambda: len(world.made) >= 2 * workers)
+        profile, handle = cProfile.Profile(), world.coordinator.handle
+        world.coordinator.handle = lambda *event: profile.runcall(handle, *event)
+        world.run(lambda: len(world.made) >= 2 * workers + 500)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(400, 100) <= 1.5 * calls(16, 4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_lanes_are_spread_over_workers_that_join_one_by_one(seed):
+    world = World(large("sized"), 1, seed, work=0.02)
+    for _ in range(3):
+        world.after(world.rng.random() * seed / 1000, world.pool.fork)
+    world.join(Trainer(100))
+    world.run()
+    lanes = [sorted(worker.lanes) for worker in world.coordinator.crew.workers.values()]
+    assert sorted(lanes) == [[0], [1], [2], [3]]
+
+
+def test_an_unordered_epoch_that_starts_again_has_every_batch():
+    queue = Queue(Cutter(size=8, batch_size=2), ordered=False)
+    queue.pace = Pace(1, 4)
+    cuts = queue.ask().credits
+    queue.answer(cuts[1], "early")
+    queue.take(queue.due()[0])
+    queue.seek(Position())
+    queue.ask()
+    assert queue.summary()[0] == cuts
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_batch_that_no_worker_survives_fails_alone(hangs):
+    world = World(large("seekable"), 4, weather=Weather(poison=(0, 6), hangs=hangs))
+    victim, other = world.join(Trainer(20)), world.join(Trainer(20, start=Position(1)))
+    world.run()
+    assert "workers in a row were lost on a sample" in victim.failures[0].message
+    assert not other.failures
+
+
+def test_a_worker_that_hangs_and_loses_its_connection_is_replaced():
+    world = World(large("seekable"), 1)
+    client = world.join(Trainer(50))
+    world.run(lambda: client.taken == 5)
+    (frozen,) = world.pool.workers.values()
+    frozen.freeze(1e6)
+    frozen.reconnect()
+    world.run()
+    assert not frozen.alive
+
+
+def test_a_worker_that_was_only_slow_does_not_make_its_batches_twice():
+    world = World(large("seekable"), 1)
+    client = world.join(Trainer(50))
+    world.run(lambda: client.taken == 5)
+    (slow,) = world.pool.workers.values()
+    slow.freeze(TASK_TIMEOUT / 2)
+    world.run()
+    assert set(world.made.values()) == {1}
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_live_batch_is_never_made_twice(repeat):
+    for seed in range(20):
+        source = Source("live", [12, 12], batch_size=2, lanes=2, repeat=repeat)
+        world = World(source, 2, seed, Weather(delay=0.002, reminder=0.001))
+        client = world.join(Trainer(30))
+        world.run()
+        assert set(world.made.values()) == {1}
+        assert not client.failures
+
+
+def test_losing_a_live_reader_is_an_error():
+    world = World(Source("live", [1000], batch_size=2), 2)
+    client = world.join(Trainer(400))
+    world.run(lambda: client.taken == 5)
+    for worker in list(world.pool.workers.values()):
+        world.pool.kill(worker)
+    world.run()
+    assert client.failures[0].service
+    assert "live source" in client.failures[0].message
