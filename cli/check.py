@@ -44,7 +44,7 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
     """Those of the batches that exist, and whether the source is live."""
     traces = {}
     with config.loader(keywords, 0, dataset=tracing.traced(keywords["dataset"])) as loader:
-        spec, batches, following = loader._spec, iter(loader), 0
+        spec, batches, following = loader._settle(), iter(loader), 0
         reading = f"{spec.name}.next"
         for number in numbers:
             if number != following:

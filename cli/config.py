@@ -11,7 +11,7 @@ import re
 import sys
 import tomllib
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from inspect import Parameter
 from pathlib import Path
@@ -34,10 +34,11 @@ _LIBRARY = Path(dl.__file__).parent
 
 
 @contextmanager
-def load(path: Path) -> Iterator[Table]:
+def load(path: Path, settle: Callable[[Table], None] = lambda _: None) -> Iterator[Table]:
     """Build what a config describes, and give the keywords for `serve`.
 
     Inside `with`, modules and relative paths are found beside the file, and errors name it.
+    `settle` may change the loader's keywords, before the slow work of importing and building.
     """
     with _about(str(path)):
         document = _parse(path)
@@ -45,7 +46,7 @@ def load(path: Path) -> Iterator[Table]:
     sys.path.insert(0, folder)
     try:
         with chdir(folder), _about(str(path)):
-            yield _keywords(document)
+            yield _keywords(document, settle)
     finally:
         sys.path.remove(folder)
 
@@ -89,21 +90,22 @@ def _parse(path: Path) -> Table:
         raise ConfigError(f"it is not valid TOML: {error}{line}") from error
 
 
-def _keywords(document: Table) -> Table:
+def _keywords(document: Table, settle: Callable[[Table], None]) -> Table:
     # First, since another version may have other keys.
     if (version := _checked("version", document.get("version", VERSION), int)) != VERSION:
         raise ConfigError(f"version is {version}, but this release reads only version {VERSION}")
     _refuse_unknown(document, TOP_KEYS)
     if "dataset" not in document:
         raise ConfigError('there is no [dataset] table; it needs one, with a type such as "mnist"')
-    for module in _checked("imports", document.get("imports", []), list[str]):
-        with _about("imports"):
-            importlib.import_module(module)
     # Before the dataset, which may take minutes to build.
     with _about("[loader]"):
         loader = _table(document.get("loader", {}))
         sampler = loader.pop("sampler", None)
         keywords = _arguments(loader, LOADER_KEYS)
+    settle(keywords)
+    for module in _checked("imports", document.get("imports", []), list[str]):
+        with _about("imports"):
+            importlib.import_module(module)
     transforms = document.get("transforms", [])
     if not isinstance(transforms, list):
         raise ConfigError("transforms is a list: head each one [[transforms]], not [transforms]")
@@ -120,7 +122,7 @@ def _keywords(document: Table) -> Table:
 
 def _dataset(table: Any) -> Dataset:
     built = _build(*_named(table))
-    return built if isinstance(built, Dataset) else wrap(*unwrap(built))
+    return built if isinstance(built, Dataset) else wrap(unwrap(built))
 
 
 def _transform(table: Any) -> Any:

@@ -14,7 +14,8 @@ import click
 import dataloader as dl
 from dataloader.cli import config, listing
 from dataloader.cli.metrics import Exporter
-from dataloader.client import commands as control
+from dataloader.client import commands
+from dataloader.client.reservation import Reservation
 from dataloader.data.failure import printable
 from dataloader.errors import seconds
 from dataloader.transport.address import Address
@@ -98,19 +99,25 @@ def serve(
     key = key and key_path(key)
     given = bind or os.environ.get("DATALOADER_ADDRESS") or "default"
     address = given if given.startswith("tcp://") else Address.parse(bind).text
-    exporter = None
+    closed_at_exit, exporter = click.get_current_context().with_resource, None
     if metrics is not None:
-        exporter = click.get_current_context().with_resource(closing(Exporter(metrics)))
-    with config.load(file) as keywords:
+        exporter = closed_at_exit(closing(Exporter(metrics)))
+
+    def settle(keywords: dict[str, Any]) -> None:
         if bind is not None or "bind" not in keywords:
             keywords["bind"] = address
         if key and (explicit_key or "key" not in keywords):
             keywords["key"] = key
         if workers is not None:
             keywords["workers"] = workers
-        service = dl.serve(**keywords)
+        # Pools and trainers that come while the dataset is built are then told to wait.
+        held = closed_at_exit(Reservation(Address.parse(keywords["bind"], keywords.get("key"))))
+        keywords["bind"] = held
         if exporter:
-            exporter.address = Address.parse(service.address, keywords.get("key"))
+            exporter.address = held.address
+
+    with config.load(file, settle) as keywords:
+        service = dl.serve(**keywords)
     with service:
         log.info("serving %s at %s", file, service.address)
         service.wait()
@@ -233,7 +240,7 @@ def scale(
 ) -> None:
     """Set the number of workers in each pool of a service to N."""
     address = Address.parse(connect, key)
-    for name in control.scale(address, workers, pool, seconds("--timeout", timeout)):
+    for name in commands.scale(address, workers, pool, seconds("--timeout", timeout)):
         click.echo(printable(f"pool {name}: workers set to {workers}"))
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dataloader.client import commands as control
+from dataloader.client import commands
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError, ServiceError, require
 from dataloader.transport.address import Address
@@ -50,7 +50,7 @@ class Exporter:
     def collect(self) -> Iterator[Any]:
         gauge, counter = self._families.GaugeMetricFamily, self._families.CounterMetricFamily
         try:
-            report = control.status(self.address, ANSWER_WAIT) if self.address else None
+            report = commands.status(self.address, ANSWER_WAIT) if self.address else None
         except ServiceError:
             report = None
         yield gauge("dataloader_up", "Whether the service answers.", int(report is not None))

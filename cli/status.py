@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from rich.live import Live
 
 from dataloader.cli.screen import counted, page, table, text
-from dataloader.client import commands as control
+from dataloader.client import commands
 from dataloader.transport.address import Address
 from dataloader.transport.reports import ClientReport, PoolReport, Report
 
@@ -23,7 +23,7 @@ MOST_STAGES = 8
 def run(address: Address, timeout: float, watch: bool, as_json: bool) -> None:
     console = Console()
     if not watch:
-        _print(console, control.status(address, timeout), address, as_json)
+        _print(console, commands.status(address, timeout), address, as_json)
         return
     with suppress(KeyboardInterrupt):
         if console.is_terminal and not as_json:
@@ -38,7 +38,7 @@ def run(address: Address, timeout: float, watch: bool, as_json: bool) -> None:
 
 def _reports(address: Address, timeout: float) -> Iterator[Report]:
     while True:
-        yield control.status(address, timeout)
+        yield commands.status(address, timeout)
         time.sleep(WATCH_EVERY)
 
 

@@ -47,9 +47,9 @@ class Traced(Stage):
 
 
 def traced(dataset: Dataset) -> Dataset:
-    source, recipe = unwrap(dataset)
-    stages = (Traced(s.verb, s.function, n) for n, s in enumerate(recipe.stages, start=1))
-    return wrap(source, replace(recipe, stages=tuple(stages)))
+    pipeline = unwrap(dataset)
+    stages = (Traced(s.verb, s.function, n) for n, s in enumerate(pipeline.stages, start=1))
+    return wrap(replace(pipeline, stages=tuple(stages)))
 
 
 def describe(samples: Samples) -> list[Field]:

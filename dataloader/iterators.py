@@ -12,7 +12,7 @@ import msgspec
 from dataloader.client.loader import Loader
 from dataloader.data import fields, registry
 from dataloader.data.batch import Batch
-from dataloader.data.context import current_epoch
+from dataloader.data.context import current_pass
 from dataloader.data.dataset import Adapter, StreamDataset
 from dataloader.errors import ConfigError, nearest
 
@@ -142,7 +142,7 @@ class _Batches(Adapter, StreamDataset):
         self.inner = inner
 
     def open(self, shard: int) -> None:
-        for _ in range(current_epoch() + 1):  # this copy is new, and may count its epochs
+        for _ in range(current_pass()[1] + 1):  # this copy is new, and may count its epochs
             self.inner.before_first()
 
     def next(self, count: int, /) -> list[Any]:

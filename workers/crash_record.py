@@ -1,70 +1,103 @@
-"""What a worker is doing, written where its pool can still read it after a crash.
-
-The last byte goes the other way: the pool sets it to dismiss the worker.
-"""
+"""What a process is doing, written where its supervisor can still read it after a crash."""
 
 import faulthandler
 import mmap
 import os
+import re
 import signal
 import struct
 from itertools import takewhile
 from multiprocessing.reduction import DupFd
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from dataloader.data.failure import printable
-from dataloader.plan.steps import Cut
+from dataloader.plan.shares import Span
 from dataloader.transport.shm.memory import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
-_CUT = struct.Struct("<?5Q")
+_TASK = struct.Struct("<128p")
+_BATCHES = struct.Struct("<2Q")
 _NOTE = struct.Struct("<q256p")
-_SIZE = _CUT.size + _NOTE.size + 1  # a stack follows, if one is dumped
+_NOTE_AT = _TASK.size + _BATCHES.size
+_READY = _NOTE_AT + _NOTE.size
+_DISMISSED = _READY + 1  # the one byte that the supervisor writes
+_SIZE = _DISMISSED + 1  # a stack follows, if one is dumped
 
 
-class Trail:
+class CrashRecord:
     def __init__(self, passed: Any = None) -> None:
-        self._fd = passed.detach() if passed else anonymous_file("trail")
+        self._fd = passed.detach() if passed else anonymous_file("crash-record")
         if not passed:
             os.write(self._fd, bytes(_SIZE))
         self._page = mmap.mmap(self._fd, _SIZE)
 
     def __reduce__(self) -> Any:
-        return Trail, (DupFd(self._fd),)  # for a worker that is spawned
+        return CrashRecord, (DupFd(self._fd),)  # for a process that is spawned
 
     def record_stacks(self) -> None:
         faulthandler.enable(self._fd, all_threads=False)
         faulthandler.register(STACK_SIGNAL, self._fd)
 
-    def begin(self, cut: Cut) -> None:
-        _CUT.pack_into(self._page, 0, True, *msgspec.structs.astuple(cut))
+    def mark_ready(self) -> None:
+        self._page[_READY] = 1
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._page[_READY])
+
+    def begin(self, task: Span) -> None:
+        self.making(0, 1)
+        _TASK.pack_into(self._page, 0, msgspec.msgpack.encode(task))
+
+    def making(self, at: int, count: int) -> None:
+        """Which of the task's batches."""
+        _BATCHES.pack_into(self._page, _TASK.size, at, count)
 
     def note(self, text: str, index: int | None = None) -> None:
         index = -1 if index is None else index
-        _NOTE.pack_into(self._page, _CUT.size, index, text.encode(errors="replace"))
+        _NOTE.pack_into(self._page, _NOTE_AT, index, text.encode(errors="replace"))
 
     def end(self) -> None:
-        self._page[:-1] = bytes(_SIZE - 1)
+        self._page[:_READY] = bytes(_READY)
 
     def dismiss(self) -> None:
-        self._page[-1] = 1
+        self._page[_DISMISSED] = 1
 
     @property
     def dismissed(self) -> bool:
-        return bool(self._page[-1])
+        return bool(self._page[_DISMISSED])
 
-    def read(self) -> tuple[Cut | None, str, int | None]:
-        working, *numbers = _CUT.unpack_from(self._page)
-        index, text = _NOTE.unpack_from(self._page, _CUT.size)
-        known = text and index >= 0
-        return Cut(*numbers) if working else None, _text(text), index if known else None
+    def read(self) -> tuple[Span | None, str, int | None]:
+        """The batches being made, the last note, and the sample that it is about."""
+        index, text = _NOTE.unpack_from(self._page, _NOTE_AT)
+        at, count = _BATCHES.unpack_from(self._page, _TASK.size)
+        try:
+            task = msgspec.msgpack.decode(_TASK.unpack_from(self._page)[0], type=Span)
+            span = Span.of(task.share, task.numbers[at : at + count])
+        except msgspec.DecodeError:  # there was no task, or it died while writing this
+            span = None
+        return (
+            span if span and span.count else None,
+            _text(text),
+            index if text and index >= 0 else None,
+        )
 
     def stack(self) -> str:
         lines = _text(os.pread(self._fd, 1 << 14, _SIZE)).splitlines()
-        # The frames from the maker outwards are the same every time.
-        return "\n".join(takewhile(lambda line: "transport/packing.py" not in line, lines))
+        # The frames from the worker's loop outwards are the same every time.
+        return "\n".join(takewhile(lambda line: "workers/worker.py" not in line, lines))
+
+    def importing(self) -> str | None:
+        """The outermost module that the stack shows being imported."""
+        if "importlib._bootstrap" not in (stack := self.stack()):
+            return None
+        files = re.findall(r'File "([^<"]+)", line \d+ in <module>', stack)
+        if installed := files and re.search(r"-packages/(\w+)", files[-1]):
+            return installed[1]
+        return Path(files[-1].removesuffix("/__init__.py")).stem if files else "a module"
 
     def clear_stack(self) -> None:
         os.ftruncate(self._fd, os.lseek(self._fd, _SIZE, os.SEEK_SET))

@@ -1,7 +1,6 @@
 """A pool's data port. To its workers it is one more client; it sends their slabs on as frames."""
 
 import os
-import signal
 import socket
 from collections import Counter
 from functools import partial
@@ -11,12 +10,14 @@ from dataloader.errors import ConfigError
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import Hub
-from dataloader.transport.shm.inbox import Inbox, Loan
+from dataloader.transport.parcels import Lease
+from dataloader.transport.shm.inbox import Inbox
 from dataloader.transport.tcp.connections import MAX_THREADS, crypto_threads
 from dataloader.transport.tcp.keys import Key
 from dataloader.transport.tcp.ports import Port
 from dataloader.workers import system
 from dataloader.workers.joining import is_local
+from dataloader.workers.supervisor import Child, Forked, Supervisor
 
 FRAME_BYTES = 1 << 20  # fits the CPU's cache, and is decrypted while the next is encrypted
 
@@ -35,7 +36,7 @@ class Gateway:
         if self._advertise and self._advertise.wildcard:
             raise ConfigError(f"clients cannot dial --advertise {advertise}; name this host")
         self._listener = self._bind.listen() if self._bind else None  # now, to fail early
-        self._pid = 0
+        self._supervisor = Supervisor("gateway", self._start, size=0)
         self.inbox = address.new_inbox() if address.port else ""
 
     def open(self, settings: m.Settings) -> m.DataPort | None:
@@ -48,40 +49,38 @@ class Gateway:
         # To a client, a wildcard means the coordinator's host.
         host = service.facing() if self._bind.wildcard and not local else self._bind.host
         host, number = self._advertise or (host, 0)
-        if not self._pid:
-            self._start()
+        self._supervisor.size = 1
+        self.tend()
         port = host, number or self._listener.getsockname()[1]
         return m.DataPort(self._pool, self._address.path, port)
 
-    def _start(self) -> None:
+    def _start(self, child: Child) -> Forked:
         assert self._listener
         assert self._address.key
         inbox = Inbox(self.inbox)  # before the fork, so that it is there for the first task
-        self._pid = system.fork("gateway", partial(_run, self._listener, self._address.key, inbox))
+        process = Forked("gateway", partial(_run, self._listener, self._address.key, inbox, child))
         inbox.abandon()
+        return process
 
     def tend(self) -> None:
-        if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            m.log.warning("the gateway %s; it is being replaced", system.describe_exit(ended[1]))
-            self._start()
+        self._supervisor.tend()
 
     def close(self) -> None:
-        if self._pid:
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        self._supervisor.close()
+        if self.inbox:
             Path(self.inbox).unlink(missing_ok=True)
         if self._listener:
             self._listener.close()
 
 
-def _run(listener: socket.socket, key: Key, inbox: Inbox) -> None:
+def _run(listener: socket.socket, key: Key, inbox: Inbox, child: Child) -> None:
     system.handle(system.JOB_SIGNALS)
     pool = os.getppid()
-    hub, turns = Hub(listener.fileno(), key, crypto_threads()), Counter[bytes]()
+    hub, turns = Hub(listener.fileno(), key, crypto_threads(), bulk=True), Counter[bytes]()
     fds = [each.fileno() for each in hub.sockets]
 
-    def forward(client: bytes, delivery: m.Delivery, loan: Loan) -> None:
-        data = loan.buffer.data[: max(offset + size for _, offset, size, _ in delivery.batches)]
+    def forward(client: bytes, delivery: m.Delivery, lease: Lease) -> None:
+        data = lease.buffer.data[: delivery.used]
         frames = [data[at : at + FRAME_BYTES] for at in range(0, len(data), FRAME_BYTES)]
         # A client has several connections. If none is up, it will ask again.
         for _ in range(MAX_THREADS):
@@ -90,12 +89,14 @@ def _run(listener: socket.socket, key: Key, inbox: Inbox) -> None:
                 return
         del turns[client]
 
+    child.record.mark_ready()
     while os.getppid() == pool:
+        inbox.restore()
         arrived = list(hub.receive())
         for peer, _ in arrived:
             hub.send(peer, m.Ping())
         # ZeroMQ's descriptors signal only changes, so the hub is drained last before a sleep.
-        for delivery, loan in inbox.deliveries(0 if arrived else 1, fds):
+        for delivery, lease in inbox.receive(0 if arrived else 1, fds):
             for client in delivery.clients:
-                forward(client, delivery, loan)
-            del loan  # it goes back to its worker in the first round after it is sent
+                forward(client, delivery, lease)
+            del lease  # it goes back to its worker in the first round after it is sent

@@ -6,7 +6,7 @@ import sys
 from contextlib import closing
 
 from dataloader.errors import ServiceError
-from dataloader.execute.frozen import Bundle
+from dataloader.execute.frozen import FrozenPipeline
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import ABSENCE, Link
@@ -18,32 +18,32 @@ def is_local(address: Address, settings: m.Settings) -> bool:
     return address.port is None or address.path == settings.host
 
 
-def fetch_bundle(address: Address, greet: m.Greet) -> Bundle | None:
+def fetch_pipeline(address: Address, greet: m.Greet) -> FrozenPipeline | None:
     """None if the coordinator died or stalled meanwhile."""
     if not is_local(address, greet.settings):
-        bundle = _copy(address, greet)
+        frozen = _copy(address, greet)
         sys.path.append(os.getcwd())
-    elif bundle := _share(address, greet.settings):
-        bundle.adopt_paths()
-    if bundle and (lacking := bundle.lacking(remote=not is_local(address, greet.settings))):
+    elif frozen := _share(address, greet.settings):
+        frozen.adopt_paths()
+    if frozen and (lacking := frozen.lacking(remote=not is_local(address, greet.settings))):
         raise ServiceError(f"this pool cannot join {address.text}: it needs {lacking}")
-    return bundle
+    return frozen
 
 
-def _share(address: Address, settings: m.Settings) -> Bundle | None:
+def _share(address: Address, settings: m.Settings) -> FrozenPipeline | None:
     try:
-        with dial(address.door(settings.token)) as door:
-            _, fds, _, _ = socket.recv_fds(door, 1, 1)
+        with dial(address.pipeline_socket(settings.token)) as coordinator:
+            _, fds, _, _ = socket.recv_fds(coordinator, 1, 1)
     except (ConnectionError, FileNotFoundError, TimeoutError):
         return None
     except OSError as error:
         raise ServiceError(f"cannot join {address.text}: {error}") from error
     for fd in fds:
         os.set_inheritable(fd, False)
-    return Bundle(fds[0]) if fds else None
+    return FrozenPipeline(fds[0]) if fds else None
 
 
-def _copy(address: Address, greet: m.Greet) -> Bundle | None:
+def _copy(address: Address, greet: m.Greet) -> FrozenPipeline | None:
     fd, offset = anonymous_file("pipeline"), 0
     with closing(Link(address)) as link, open(fd, "wb", closefd=False) as file:
         while True:
@@ -56,4 +56,4 @@ def _copy(address: Address, greet: m.Greet) -> Bundle | None:
             if chunk.next is None:
                 break
             offset = chunk.next
-    return Bundle(fd)
+    return FrozenPipeline(fd)

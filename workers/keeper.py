@@ -13,31 +13,31 @@ import os
 import select
 import signal
 import sys
-import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from dataloader.coordinator.server import Server
+from dataloader.coordinator.server import PipelineServer
 from dataloader.coordinator.state import OWN_POOL
 from dataloader.errors import Error
-from dataloader.execute.frozen import Bundle
+from dataloader.execute.frozen import FrozenPipeline
 from dataloader.transport.address import Address
 from dataloader.workers import system
 from dataloader.workers.pool import Pool
+from dataloader.workers.supervisor import Child, Forked, Supervisor
 
 log = logging.getLogger("dataloader")
 OWNER_CHECK = 1.0  # a fork of the owner can keep the lifeline open after the owner's death
-MAX_CRASHES = 3  # in a minute. Kills from outside are not counted
+GAVE_UP = 2  # the exit status of a child that has told the owner why the service cannot go on
 
 
 class Keeper:
-    def __init__(self, address: Address, bundle: Bundle, lifeline: int, claim: int) -> None:
-        self._address, self._bundle, self._lifeline = address, bundle, lifeline
+    def __init__(self, address: Address, frozen: FrozenPipeline, lifeline: int, claim: int) -> None:
+        self._address, self._frozen, self._lifeline = address, frozen, lifeline
         self._claim = claim  # a TCP service's listener, or a local one's lock
-        self._children: dict[int, tuple[str, Callable[[], None]]] = {}
-        self._crashes: deque[float] = deque(maxlen=MAX_CRASHES)
         self._announced = mmap.mmap(-1, 1)  # shared: a coordinator may die before it says so
+        self._supervisors = [self._supervise("coordinator", self._coordinate)]
+        if frozen.settings.workers:
+            self._supervisors.append(self._supervise("pool", self._pool))
 
     def run(self, owner: int) -> None:
         woken = system.signal_pipe()
@@ -45,81 +45,61 @@ class Keeper:
         for fd in (woken, self._lifeline):
             poller.register(fd, select.POLLIN)
         try:
-            self._start("coordinator", self._coordinate)
-            if self._bundle.settings.workers:
-                self._start("pool", self._pool)
-            while os.getppid() == owner and self._replace_dead():
+            while os.getppid() == owner:
+                for supervisor in self._supervisors:
+                    supervisor.tend()
+                children = (child for each in self._supervisors for child in each.children)
+                system.reap_orphans([child.process.pid for child in children if child.process])
                 ready = dict(poller.poll(OWNER_CHECK * 1000))
                 if self._lifeline in ready:
                     break
                 if ready:
                     os.read(woken, 4096)
+        except (Error, OSError) as error:
+            self._tell(str(error))
         finally:
-            for pid in self._children:
-                _kill_group(pid)
-            self._address.remove(self._bundle.settings.token)
+            for supervisor in self._supervisors:
+                supervisor.close()
+            self._address.remove(self._frozen.settings.token)
 
-    def _coordinate(self) -> None:
-        server = Server(self._address, self._bundle, listener=self._claim)
+    def _coordinate(self, child: Child) -> None:
+        server = PipelineServer(self._address, self._frozen, self._claim)
+        child.record.mark_ready()
         if not self._announced[0]:
             self._tell("\n")
             self._announced[0] = 1
         server.run()
 
-    def _pool(self) -> None:
-        settings = self._bundle.settings
-        Pool(self._address, settings.workers, OWN_POOL, auto=settings.auto).run()
+    def _pool(self, child: Child) -> None:
+        settings = self._frozen.settings
+        pool = Pool(self._address, settings.workers, OWN_POOL, auto=settings.auto)
+        pool.run(on_loaded=child.record.mark_ready)
 
-    def _start(self, role: str, run: Callable[[], None]) -> None:
-        def child() -> None:
-            os.setpgid(0, 0)
-            try:
-                run()
-            except (Error, OSError) as error:
-                self._tell(f"{error}")
-                os._exit(2)
+    def _supervise(self, role: str, run: Callable[[Child], None]) -> Supervisor:
+        def start(child: Child) -> Forked:
+            def report_errors() -> None:
+                try:
+                    run(child)
+                except (Error, OSError) as error:
+                    self._tell(str(error))
+                    os._exit(GAVE_UP)
 
-        pid = system.fork(role, child)
-        with suppress(OSError):
-            os.setpgid(pid, pid)
-        self._children[pid] = role, run
+            return Forked(role, report_errors, leader=True)
 
-    def _replace_dead(self) -> bool:
-        """False if the service cannot go on."""
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            pid, status = ended
-            if pid not in self._children:
-                continue  # an orphan
-            role, run = self._children.pop(pid)
-            _kill_group(pid)
-            code, how = os.waitstatus_to_exitcode(status), system.describe_exit(status)
-            if code == 2:
-                return False  # it has told the owner why
-            if code != -signal.SIGKILL:
-                self._crashes.append(time.monotonic())
-                if len(self._crashes) == MAX_CRASHES and time.monotonic() - self._crashes[0] < 60:
-                    self._tell(f"the {role} keeps crashing; the last one {how}")
-                    return False
-            log.warning("the %s %s; it is being replaced", role, how)
-            self._start(role, run)
-        return True
+        def on_exit(child: Child, code: int, how: str) -> None:
+            if code == GAVE_UP:
+                raise Error
+
+        return Supervisor(role, start, on_exit=on_exit)
 
     def _tell(self, text: str) -> None:
         with suppress(OSError):
             os.write(self._lifeline, text.encode(errors="replace"))
 
 
-def _kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-leader, 0)
-
-
 def main() -> None:
-    text, key_file, owner, level, bundle, lifeline, claim = sys.argv[1:]
-    for fd in (bundle, lifeline, claim):
+    text, key_file, owner, level, frozen, lifeline, claim = sys.argv[1:]
+    for fd in (frozen, lifeline, claim):
         os.set_inheritable(int(fd), False)
     logging.basicConfig(level=logging.WARNING, format="dataloader: %(message)s")
     log.setLevel(int(level))
@@ -129,9 +109,8 @@ def main() -> None:
     system.name_process("keeper")
     system.adopt_orphans()
     system.allow_many_files()
-    Keeper(Address.parse(text, key_file), Bundle(int(bundle)), int(lifeline), int(claim)).run(
-        int(owner)
-    )
+    pipeline = FrozenPipeline(int(frozen))
+    Keeper(Address.parse(text, key_file), pipeline, int(lifeline), int(claim)).run(int(owner))
     os._exit(0)  # the owner is waiting, and there is nothing to tidy
 
 

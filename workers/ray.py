@@ -8,7 +8,6 @@ has a CPU reserved.
 import logging
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from dataloader.errors import ConfigError, Error, ServiceError, require, whole
+from dataloader.errors import ConfigError, ServiceError, require, whole
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import POLLIN, Link, wait
@@ -28,8 +27,6 @@ from dataloader.transport.host import ONE_THREAD, worker_count
 from dataloader.transport.shm.memory import anonymous_file
 from dataloader.transport.tcp.keys import KeyPath
 from dataloader.transport.tcp.ports import Port
-from dataloader.workers import system
-from dataloader.workers.pool import Pool
 
 log = logging.getLogger("dataloader")
 POOL_SIZE = 4  # workers that share one copy of the pipeline, yet fit beside other actors
@@ -59,7 +56,7 @@ class PoolActor:
             fds = key.fileno(), theirs.fileno()
             arguments = map(str, (invitation.address, invitation.name, size, *fds))
             code = subprocess.call(
-                [sys.executable, "-uPc", f"from {__name__} import main; main()", *arguments],
+                [sys.executable, "-uPm", "dataloader.workers.ray_pool", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=os.environ | ONE_THREAD,
@@ -70,12 +67,6 @@ class PoolActor:
             with suppress(BlockingIOError):
                 reason = lifeline.recv(MAX_REASON, socket.MSG_DONTWAIT).decode(errors="replace")
         return f"the pool on {socket.gethostname()} gave up: {reason}"
-
-
-class FixedPool(Pool):
-    def _obey(self, message: m.ToPeer) -> None:
-        if not isinstance(message, m.Scale):
-            super()._obey(message)
 
 
 class RayWorkers:
@@ -233,26 +224,3 @@ def _shipping(environment: dict[str, Any], key: Path) -> dict[str, Any]:
 def _fitting_size(nodes: list[dict[str, Any]]) -> int:
     cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     return min(POOL_SIZE, min(filter(None, cpus), default=1))
-
-
-def main() -> None:
-    """An actor's pool. It dies when the actor's end of the lifeline closes."""
-    text, name, size, key, lifeline = sys.argv[1:]
-
-    def watch() -> None:
-        os.read(int(lifeline), 1)
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
-    logging.basicConfig(format="dataloader: %(message)s")
-    system.name_process("pool")
-    system.allow_many_files()
-    try:
-        address = Address.parse(text, f"/dev/fd/{key}")
-        os.close(int(key))
-        pool = FixedPool(address, int(size), name)
-        system.handle((signal.SIGINT, signal.SIGTERM), pool.stop)
-        pool.run()
-    except Error as error:
-        os.write(int(lifeline), str(error).encode(errors="replace")[:MAX_REASON])
-        sys.exit(1)

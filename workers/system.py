@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -50,6 +50,8 @@ def fork(role: str, run: Callable[[], object]) -> int:
         if os.getppid() == parent:
             run()
         status = 0
+    except SystemExit:
+        pass
     except BaseException:
         logging.getLogger("dataloader").error("a %s failed:\n%s", role, traceback.format_exc())
     finally:
@@ -73,8 +75,17 @@ def signal_pipe() -> int:
     return reader
 
 
-def describe_exit(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
+def reap_orphans(children: Collection[int]) -> None:
+    """Collect the adopted processes that have ended, and leave our own `children` to their owner."""
+    with suppress(ChildProcessError):
+        while sys.platform == "linux":
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if not ended or ended.si_pid in children:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     names = {number.value: number.name for number in signal.Signals}

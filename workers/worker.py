@@ -3,23 +3,26 @@
 import os
 import time
 from collections import deque
+from contextlib import suppress
 from functools import cache
 
 import psutil
 
 from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
 from dataloader.data.batch import Array
-from dataloader.data.failure import Failed, printable
+from dataloader.data.failure import Failed, Failure, printable
 from dataloader.data.timing import Stopwatch
-from dataloader.execute.maker import Maker
-from dataloader.execute.runs import run_scan, write_run
+from dataloader.errors import ServiceError
+from dataloader.execute.interface import Maker
+from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.codec import Arena
 from dataloader.transport.control import POLLIN, POLLOUT, Link, wait
+from dataloader.transport.reports import SlowBatch
 from dataloader.transport.shm.outbox import Outbox, Slab
 from dataloader.workers import system
-from dataloader.workers.crash_record import Trail
+from dataloader.workers.crash_record import CrashRecord
 
 BUSY_EVERY = 0.1
 WEIGH_EVERY = 1.0
@@ -30,9 +33,9 @@ ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 class Worker:
     def __init__(
-        self, maker: Maker, trail: Trail, link: Link, hello: m.WorkerHello, gateway: str
+        self, maker: Maker, record: CrashRecord, link: Link, hello: m.WorkerHello, gateway: str
     ) -> None:
-        self._maker, self._trail, self._link, self._hello = maker, trail, link, hello
+        self._maker, self._record, self._link, self._hello = maker, record, link, hello
         self._gateway = gateway  # its inbox, over TCP
         self._outboxes: dict[str, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
@@ -43,7 +46,7 @@ class Worker:
 
     def run(self) -> None:
         woken, parent, baseline = system.signal_pipe(), os.getppid(), private_memory()
-        while not self._trail.dismissed and os.getppid() == parent:
+        while not self._record.dismissed and os.getppid() == parent:
             self._wait(woken)
             for message in self._link.receive():
                 if isinstance(message, m.Make | m.Read):
@@ -52,14 +55,15 @@ class Worker:
                     limit = self._memory_limit if isinstance(message, m.Make) else None
                     if limit and private_memory() - baseline > limit:
                         m.log.warning("a worker is over worker_memory, and will be replaced")
-                        self._trail.dismiss()
+                        self._record.dismiss()
                 elif isinstance(message, m.Greet):
                     if message.spec.signature != self._maker.spec.signature:
-                        self._trail.dismiss()  # our pool is about to say why
+                        self._record.dismiss()  # our pool is about to say why
                         break
                     self._memory_limit = message.settings.worker_memory
                     self._link.send(self._hello)
-                if self._trail.dismissed:
+                    self._record.mark_ready()
+                if self._record.dismissed:
                     break
         self._link.close(linger=1)
 
@@ -80,7 +84,7 @@ class Worker:
                 self._outboxes.pop(inbox).close()
 
     def _note(self, text: str, index: int | None) -> None:
-        self._trail.note(text, index)
+        self._record.note(text, index)
         if time.monotonic() - self._spoke > BUSY_EVERY:
             self._link.send(m.Busy())
             self._spoke = time.monotonic()
@@ -89,15 +93,17 @@ class Worker:
         began = self._spoke = time.monotonic()
         done, self._maker.watch = m.Done(task.task), (watch := Stopwatch())
         if isinstance(task, m.Read):
-            self._trail.begin(task.cut)
-            done.scanned = run_scan(self._maker, task.scan, began + RUN_SECONDS)
+            self._record.begin(task.span)
+            done.scanned = self._maker.scan(task.scan, began + RUN_SECONDS)
             watch.lap(self._maker.reading)
         else:
-            self._make(task, done, began + LONG_RUN)
-            # What a run leaves over comes back behind later tasks, out of a bound lane's order.
-            while self._hello.lane is not None and task.orders[done.made :] and not done.failure:
-                self._make(task, done, time.monotonic() + LONG_RUN)
-        self._trail.end()
+            self._record.begin(task.order.span)
+            self._make(task, done)
+            # The rest of a run would come back behind later tasks, and so out of their order.
+            in_order = self._hello.affinity is not None
+            while in_order and done.made < task.order.span.count and not done.failure:
+                self._make(task, done)
+        self._record.end()
         watch.lap("sending")
         done.seconds = time.monotonic() - began
         done.stages = {_label(stage): seconds for stage, seconds in watch.seconds.items()}
@@ -107,51 +113,64 @@ class Worker:
             done.reading = watch.seconds.get(self._maker.reading, 0)
         self._link.send(done)
 
-    def _make(self, task: m.Make, done: m.Done, until: float) -> None:
-        outboxes = self._route(task.recipients, done)
+    def _make(self, task: m.Make, done: m.Done) -> None:
+        """Make the task's next batches in one slab, and deliver it."""
+        span, outboxes = task.order.span, self._route(task.recipients, done)
         if not outboxes:
-            done.made = len(task.orders)
+            done.made = span.count
             return
         first, *others = outboxes
-        # The second largest, so that one giant batch does not make the next slabs giant too.
-        expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
-        slabs: list[Slab] = [first.take(expected * (len(task.orders) - done.made))]
+        slabs: list[Slab] = []
 
         def grow(size: int) -> Array:
             slabs.append(first.take(size))
             return slabs[-1].buffer
 
-        arena = Arena(slabs[0].buffer, grow)
+        # The second largest, so that one giant batch does not make the next slabs giant too.
+        expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
+        arena = Arena(grow=grow)
+        with suppress(ServiceError):  # this is only a guess, and less may do
+            arena = Arena(grow(expected * (span.count - done.made)), grow)
         arena.compact = self._wasteful and self._outboxes.get(self._gateway) in outboxes
-        batches: list[m.Written] = []
-        while orders := task.orders[done.made + len(batches) :]:
-            self._trail.begin(orders[0].cut)
-            before, began = arena.wanted, time.monotonic()
+        try:
+            if count := self._fill(arena, task, done):
+                self._wasteful |= arena.used > WASTEFUL * arena.payload
+                made = Span.of(span.share, span.numbers[done.made : done.made + count])
+                # Each client gets bytes of its own, copied before the first can change them.
+                for outbox in others:
+                    copy = outbox.take(arena.used)
+                    copy.buffer[: arena.used] = arena.buffer[: arena.used]
+                    outbox.deliver(copy, made, arena.parts, arena.used, outboxes[outbox])
+                first.deliver(slabs.pop(), made, arena.parts, arena.used, outboxes[first])
+                done.made += count
+                done.nbytes += len(arena.buffer)
+        except ServiceError as error:  # there is no memory for a slab, which is no sample's fault
+            done.failure = Failure(str(error), service=True)
+        for slab in slabs:
+            first.put_back(slab)
+
+    def _fill(self, arena: Arena, task: m.Make, done: m.Done) -> int:
+        """Make batches until the run ends, fails, outgrows its slab or has become slow."""
+        order, maker, at, slab = task.order, self._maker, done.made, arena.buffer
+        now = time.monotonic()
+        until = now + LONG_RUN
+        while at < order.span.count:
+            self._record.making(at, count := maker.at_once(order, at))
+            before, began = arena.wanted, now
             try:
-                written = write_run(self._maker, orders, arena, task.careful)
+                count = maker.write(order, at, count, arena, task.careful)
             except Failed as failed:
                 done.failure = failed.failure
                 break
-            batches += written
-            self._maker.watch.lap("sending")
-            each = (time.monotonic() - began) / len(written)
-            if not done.slowest or each > done.slowest[0]:
-                done.slowest = each, orders[0].cut
-            self._sizes.append(-((before - arena.wanted) // len(written)))
-            if len(slabs) > 1 or arena.used > 2 * RUN_BYTES or time.monotonic() > until:
+            maker.watch.lap("sending")
+            each = ((now := time.monotonic()) - began) / count
+            if not done.slowest or each > done.slowest.seconds:
+                done.slowest = SlowBatch(order.cut.epoch, order.cut_at(at).start, each)
+            self._sizes.append(-((before - arena.wanted) // count))
+            at += count
+            if arena.buffer is not slab or arena.used > 2 * RUN_BYTES or now > until:
                 break
-        if batches:
-            self._wasteful |= arena.used > WASTEFUL * arena.payload
-            # Each client gets bytes of its own, copied before the first can change them.
-            for outbox in others:
-                copy = outbox.take(arena.used)
-                copy.buffer[: arena.used] = arena.buffer[: arena.used]
-                outbox.deliver(copy, batches, outboxes[outbox])
-            first.deliver(slabs.pop(), batches, outboxes[first])
-            done.made += len(batches)
-            done.nbytes += len(arena.buffer)
-        for slab in slabs:
-            first.put_back(slab)
+        return at - done.made
 
     def _route(self, recipients: list[m.Recipient], done: m.Done) -> dict[Outbox, list[bytes]]:
         """The outboxes to fill, each with the clients that it serves."""
@@ -161,9 +180,9 @@ class Worker:
             inbox = to.inbox if to.inbox.startswith(host) else self._gateway
             try:
                 outbox = self._outboxes[inbox] = self._outboxes.get(inbox) or Outbox(inbox)
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
                 if inbox != self._gateway:  # which is being replaced; the client will ask again
-                    done.unreachable.append(to.client)
+                    done.unreachable[to.client] = printable(str(error))
             else:
                 routes.setdefault(outbox, []).append(to.client)
         return routes
@@ -174,14 +193,19 @@ def run_worker(
     identity: bytes,
     hello: m.WorkerHello,
     maker: Maker,
-    trail: Trail,
+    record: CrashRecord,
     gateway: str = "",
 ) -> None:
     """The life of a forked worker. Once dismissed, it finishes its task and leaves."""
     # A signal to the whole job only wakes it: a live source would be lost if it left.
     system.handle(system.JOB_SIGNALS)
-    trail.record_stacks()
-    Worker(maker, trail, Link(address, identity), hello, gateway).run()
+    record.record_stacks()
+    try:
+        link = Link(address, identity)
+    except ServiceError as error:
+        record.note(str(error))  # for its pool to pass on
+        raise SystemExit(1) from error
+    Worker(maker, record, link, hello, gateway).run()
 
 
 @cache

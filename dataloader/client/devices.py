@@ -1,7 +1,6 @@
 """From a parcel to what the trainer gets: numpy arrays, torch tensors, or tensors on a GPU."""
 
 import logging
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataloader.client.shield import Shield
 from dataloader.data.batch import Array
 from dataloader.errors import ConfigError, require
-from dataloader.transport.shm.inbox import Parcel
+from dataloader.transport.parcels import Contents, Parcel
 from dataloader.transport.shm.memory import address_of
 
 log = logging.getLogger("dataloader")
-Written = list[Any]  # a batch's fields, its indices and the rest, as `packing` wrote them
+Name = tuple[Parcel, int]  # a batch's parcel and number
 
 
 class Device:
@@ -23,10 +23,10 @@ class Device:
 
     ahead = 0  # how many batches `prepare` wants to see before they are due
 
-    def take(self, parcel: Parcel, copy: bool = False) -> Written:
-        return parcel.open(math.inf) if copy else parcel.open()  # type: ignore[no-any-return]
+    def take(self, parcel: Parcel, number: int, copy: bool = False) -> Contents:
+        return parcel.open(number, copy)
 
-    def prepare(self, parcels: Sequence[Parcel]) -> None:
+    def prepare(self, batches: Sequence[Name]) -> None:
         """These are the next batches; any others that it was shown will not be wanted."""
 
 
@@ -36,13 +36,13 @@ class Tensors(Device):
     def __init__(self) -> None:
         self._torch = require("torch", "torch")
 
-    def take(self, parcel: Parcel, copy: bool = False) -> Written:
-        fields, *rest = super().take(parcel, copy)
-        return [_convert(fields, self._torch.from_numpy), *rest]
+    def take(self, parcel: Parcel, number: int, copy: bool = False) -> Contents:
+        fields, index, size, pad, skipped = parcel.open(number, copy)
+        return _convert(fields, self._torch.from_numpy), index, size, pad, skipped
 
 
 class Upload(NamedTuple):
-    host: Written  # these views keep the slab lent, for as long as the copies may be reading it
+    host: Contents  # these views keep the slab lent, for as long as the copies may be reading it
     fields: Any
     tensors: list[Any]
     done: Any
@@ -56,33 +56,35 @@ class Gpu(Device):
 
     ahead = 2
 
-    def __init__(self, cuda: "Cuda") -> None:
-        self._cuda = cuda
-        self._uploads: dict[Parcel, Upload] = {}
+    def __init__(self, cuda: "Cuda", shield: Shield) -> None:
+        self._cuda, self._shield = cuda, shield
+        self._uploads: dict[Name, Upload] = {}
         self._pinned: set[int] = set()
         self._can_pin = True
 
-    def take(self, parcel: Parcel, copy: bool = False) -> Written:
-        upload = (None if copy else self._uploads.pop(parcel, None)) or self._start(parcel)
+    def take(self, parcel: Parcel, number: int, copy: bool = False) -> Contents:
+        started = None if copy else self._uploads.pop((parcel, number), None)
+        upload = started or self._start(parcel, number)
         upload.done.synchronize()
         self._cuda.hand_over(upload.tensors)
-        _, index, *rest = upload.host
-        return [upload.fields, None if index is None else index.copy(), *rest]
+        _, index, size, pad, skipped = upload.host
+        return upload.fields, None if index is None else index.copy(), size, pad, skipped
 
-    def prepare(self, parcels: Sequence[Parcel]) -> None:
-        for parcel in [parcel for parcel in self._uploads if parcel not in parcels]:
-            self._uploads[parcel].done.synchronize()
-            del self._uploads[parcel]
-        for parcel in parcels:
-            if parcel not in self._uploads:
-                # The caller holds a batch that must not be lost. `take` tries again, and raises.
+    def prepare(self, batches: Sequence[Name]) -> None:
+        for batch in [batch for batch in self._uploads if batch not in batches]:
+            self._uploads[batch].done.synchronize()
+            del self._uploads[batch]
+        for batch in batches:
+            if batch not in self._uploads:
+                # The batch at hand is good. When this one is due, `take` tries again, and raises.
                 with suppress(RuntimeError):
-                    self._uploads[parcel] = self._start(parcel)
+                    self._uploads[batch] = self._start(*batch)
 
-    def _start(self, parcel: Parcel) -> Upload:
-        if parcel.slab is not None and self._can_pin and id(parcel.slab) not in self._pinned:
-            self._pin(parcel.slab)
-        host, tensors = parcel.open(0), []
+    def _start(self, parcel: Parcel, number: int) -> Upload:
+        slab = parcel.lease.slab
+        if slab is not None and self._can_pin and id(slab) not in self._pinned:
+            self._shield.call(self._pin, slab)  # once pinned, it must be unpinned without fail
+        host, tensors = parcel.open(number), []
 
         def copy(array: Array) -> Any:
             tensors.append(self._cuda.copy(array))
@@ -95,6 +97,8 @@ class Gpu(Device):
             raise
 
     def _pin(self, slab: Array) -> None:
+        if id(slab) in self._pinned:
+            return  # by a call whose caller was interrupted
         if not self._cuda.pin(slab):
             self._can_pin = False
             log.warning("shared memory could not be pinned, so copies to the GPU will be slower")
@@ -160,17 +164,17 @@ def _convert(
     return value
 
 
-def device_for(name: Any) -> Callable[[], Device]:
+def device_for(name: Any) -> Callable[[Shield], Device]:
     """Check a `device` argument now; CUDA is started only when the result is called."""
     if name is None:
-        return Device
+        return lambda shield: Device()
     torch = require("torch", "torch")
     with suppress(RuntimeError, TypeError):
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
         if device.type == "cpu":
-            return Tensors
+            return lambda shield: Tensors()
         if device.type == "cuda":
             if (device.index or 0) >= (count := torch.cuda.device_count()):
                 raise ConfigError(f'device is {name!r}, but torch sees {count} GPUs; use "cpu"')
-            return lambda: Gpu(Cuda(torch, device))
+            return lambda shield: Gpu(Cuda(torch, device), shield)
     raise ConfigError(f'device must be None, "cpu", "cuda" or as in "cuda:1"; got {name!r}')

@@ -1,225 +1,235 @@
-"""Filling a queue from a service.
+"""Filling a client's queue from a service: the sockets around the `Protocol`.
 
-There is no thread. Workers go on filling the client's credits while the trainer is busy, and
-their deliveries wait in the inbox.
+Nothing runs while the trainer does. Workers go on filling its credits, and their deliveries wait in
+the inbox. Methods that touch a socket run on the loader's shield.
 """
 
-import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Protocol
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
-from dataloader.client.clock import Clock
-from dataloader.client.queue import Queue
-from dataloader.data.failure import printable
+from dataloader.client.protocol import FIRST_REMINDER, Protocol
+from dataloader.client.queue import Wanted
+from dataloader.client.shield import Shield
 from dataloader.errors import ServiceError, WaitTimeout
-from dataloader.plan.interface import Length
+from dataloader.plan.shares import Span
 from dataloader.plan.spec import Spec
-from dataloader.transport import control as sockets
+from dataloader.transport import control
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
+from dataloader.transport.parcels import parcels
 from dataloader.transport.reports import Report
 from dataloader.transport.shm.inbox import Inbox
-from dataloader.transport.tcp.connections import Taps
+from dataloader.transport.tcp.connections import DataConnections
 
-log = logging.getLogger("dataloader")
-FIRST_REMINDER = 1.0  # seconds without an answer before saying hello again; then it doubles
-MAX_REMINDER = 16.0
+T = TypeVar("T")
+Want = Callable[[int], Wanted]  # the next so many batches
 WAKE_EVERY = 0.25
-
-
-class Feed(Protocol):
-    spec: Spec
-    clock: Clock
-
-    def wait(self, queue: Queue, timeout: float | None) -> None:
-        """Return when the queue has a step that is due."""
-
-    def refill(self, queue: Queue) -> None:
-        """A step was taken."""
-
-    def report(self, queue: Queue) -> Report: ...
+FIRST_SLEEP = 0.02  # of a wait; a process of ours that has died is noticed only after it
+RESTORING = 10.0  # seconds for which workers may still report an inbox missing that is back
+_ADVICE: dict[m.Staffing, str] = {
+    "none": "Check that it has workers",
+    "starting": "Its workers are still starting",
+    "ready": "Its workers are slow, or still starting",
+}
 
 
 class ServiceFeed:
-    """`hello` has the client's limits. `check` looks after our own service, and may raise."""
+    """Build it on the shield. `check` looks after our own service, and may raise."""
 
     def __init__(
         self,
         address: Address,
         hello: m.ClientHello,
-        timeout: float | None,
-        resources: ExitStack,
+        spec: Spec | None,
+        shield: Shield,
         check: Callable[[], None] = lambda: None,
     ) -> None:
-        self.address, self._check = address, check
-        self._link = sockets.Link(address)
-        resources.callback(self._link.close)
-        self._greet = self._await_greeting(min(timeout or math.inf, sockets.ABSENCE))
-        self.spec = self._greet.spec
+        self.address, self._shield, self._check = address, shield, check
+        self._link = control.Link(address)
+        shield.resources.callback(self._link.close)
         self._inbox = Inbox(address.new_inbox())
-        resources.callback(self._inbox.close)
-        self._taps = Taps(address, self._link.id)
-        resources.callback(self._taps.close)
-        self._hello = msgspec.structs.replace(hello, inbox=self._inbox.path)
-        self._introduced, self._checked = False, 0.0
-        self._broken = ""
-        self.clock = Clock()
+        shield.resources.callback(self._inbox.close)
+        self._remote = DataConnections(address, self._link.id)
+        shield.resources.callback(self._remote.close)
+        reach: list[bytes] | None = [] if address.port else None
+        hello = msgspec.structs.replace(hello, inbox=self._inbox.path, reach=reach)
+        self.protocol = Protocol(hello, spec, self._link.send)
+        self.get, self.clock = self.protocol.queue.get, self.protocol.clock
+        shield.resources.callback(self.protocol.queue.clear)
+        self._absence = control.Absence(address)
+        self._checked, self._restored = 0.0, -math.inf
+        self._building = False
         self._report: Report | None = None
 
-    def _await_greeting(self, wait: float) -> m.Greet:
-        deadline = time.monotonic() + wait
-        while (left := deadline - time.monotonic()) > 0:
-            self._link.socket.poll(math.ceil(min(left, WAKE_EVERY) * 1000))
-            for message in self._link.receive():
-                if isinstance(message, m.Greet):
-                    return message
-            self._check()
-        raise WaitTimeout(
-            f"no service answered at {self.address.text} within {wait:g} s; "
-            "start one with `dataloader serve CONFIG` or dl.serve"
-        )
+    # On the caller's thread
 
-    def refill(self, queue: Queue) -> None:
-        self._inbox.release()
-        if not self._broken and (ask := queue.ask()):
-            ask.timing = self.clock.lap()
-            self._link.send(ask)
-            self._receive(queue, 0)
+    def greeting(self, timeout: float | None) -> Spec:
+        """Wait for the service to appear, and for as long as it is building its dataset."""
+        began = seen = time.monotonic()
+        while not self.protocol.spec:
+            self._shield.call(self._receive, min(WAKE_EVERY, timeout or math.inf))
+            if not self.protocol.spec:
+                self._shield.call(self._check)
+            now, service = time.monotonic(), f"service at {self.address.text}"
+            if building := self._building and self._shield.call(lambda: self._link.connected):
+                seen = now
+            if self.protocol.spec or now < (began + timeout if timeout else seen + control.ABSENCE):
+                continue
+            if building:
+                raise WaitTimeout(
+                    f"the {service} is still building its dataset after {timeout=:g} s"
+                )
+            raise WaitTimeout(
+                f"no service answered at {self.address.text} within "
+                f"{timeout or control.ABSENCE:g} s; start one with `dataloader serve CONFIG` or "
+                "dl.serve, or wait longer with timeout="
+            )
+        return self.protocol.spec
 
-    def report(self, queue: Queue) -> Report:
-        self._report, deadline = None, time.monotonic() + sockets.ABSENCE
-        while time.monotonic() < deadline:
-            self._link.send(m.Query(self.clock.lap()))
-            again = time.monotonic() + FIRST_REMINDER
-            while time.monotonic() < again and not self._broken:
-                self._receive(queue, WAKE_EVERY)
-                if self._report:
-                    return self._report
-            if self._broken:
-                break
-            self._check()
-        raise ServiceError(self._broken or f"the service at {self.address.text} does not answer")
-
-    def wait(self, queue: Queue, timeout: float | None) -> None:
-        began = time.monotonic()
+    def wait(self, find: Callable[[], T | None], want: Want, timeout: float | None) -> T:
+        """Ask for what is wanted, until something is found."""
+        began, seconds = time.monotonic(), min(FIRST_SLEEP, timeout or math.inf)
+        self.protocol.begin_wait(began)
+        self._absence.seconds = 0
         try:
-            self._wait(queue, timeout, began)
+            while True:
+                self._shield.call(self._pump, want(self.protocol.room), seconds, find)
+                if (found := find()) is not None:
+                    return found
+                if (
+                    seconds := min(WAKE_EVERY, began + (timeout or math.inf) - time.monotonic())
+                ) <= 0:
+                    raise self._timed_out(timeout)
         finally:
             self.clock.waited(began)
 
-    def _wait(self, queue: Queue, timeout: float | None, began: float) -> None:
-        heard = seen = began
-        reminder, wait, asked_why = FIRST_REMINDER, 0.0, False
-        while True:
-            if self._receive(queue, wait):
-                heard = time.monotonic()
-            if self._broken:
-                raise ServiceError(self._broken)
-            if queue.due():
-                return
-            ask, now = queue.ask(urgent=True), time.monotonic()
-            # A batch can take long to cross a network, and a broken connection is noticed anyway.
-            patience = MAX_REMINDER if self._taps.steady() else reminder
-            if not self._introduced or now - heard > patience:
-                if self._introduced:
-                    reminder = min(2 * reminder, MAX_REMINDER)
-                self._say_hello(queue)
-                heard = now
-            elif ask:
-                ask.timing = self.clock.lap(began)
-                self._link.send(ask)
-            if queue.due():
-                return
-            if not asked_why and self.clock.is_long(now - began) and (cut := queue.missing()):
-                asked_why = True
-                self._link.send(m.Why(cut))
-            if self._link.connected:
-                seen = now
-            if seen != now or now - self._checked >= WAKE_EVERY:
-                self._checked = now
-                self._check()
-            if now - seen > sockets.ABSENCE:
-                away = f"has been away for {sockets.ABSENCE:g} s"
-                raise ServiceError(f"the service at {self.address.text} {away}")
-            if timeout and now - began >= timeout:
-                raise WaitTimeout(
-                    f"no batch came from {self.address.text} within timeout={timeout:g} s. "
-                    + "".join(
-                        f"The pool at {p} cannot be reached. " for p in self._taps.unreachable()
-                    )
-                    + "Check that it has workers; the call can be repeated"
-                )
-            wait = min(WAKE_EVERY, began + (timeout or math.inf) - now)
+    def took(self, want: Want) -> None:
+        """A batch is being given to the trainer."""
+        if self.protocol.took():
+            self.ask(want)
 
-    def _say_hello(self, queue: Queue) -> None:
-        self._hello.credits, self._hello.held = queue.summary()
-        self._hello.reach = self._taps.reach() if self.address.port else None
-        self._taps.lost = False
-        self._link.send(self._hello)
-        self._introduced = True
+    def ask(self, want: Want) -> None:
+        """Have what is wanted made, without waiting for it."""
+        self._shield.call(self._renew, want(self.protocol.room))
 
-    def _receive(self, queue: Queue, wait: float) -> bool:
-        """Put what has come into the queue, and say whether there was a batch."""
-        # ZeroMQ's descriptor signals only changes, so the link is drained before each sleep.
-        news = self._read_link(queue)
-        parcels = list(self._taps.receive())
-        if news or parcels or self._paths_changed():
-            wait = 0
-        parcels += self._inbox.receive(wait, [self._link.fd, *self._taps.fds])
-        if parcels:
-            self._read_link(queue)  # they may be from another pipeline, whose greeting came first
-        if not self._broken:
-            for cut, parcel in parcels:
-                queue.answer(cut, parcel)
-            if self._paths_changed():
-                self._report_paths(queue)
-        return bool(parcels)
+    def forget(self, batch: Span | None = None) -> None:
+        """Give up one answer, or all. They are asked for again when next wanted."""
+        self._shield.call(self._forget, batch)
 
-    def _paths_changed(self) -> bool:
-        return self._hello.reach is not None and (
-            self._taps.lost or self._hello.reach != self._taps.reach()
+    def report(self) -> Report:
+        self._report, deadline = None, time.monotonic() + control.ABSENCE
+        while time.monotonic() < deadline:
+            self._shield.call(lambda: self._link.send(m.Query(self.clock.lap())))
+            again = time.monotonic() + FIRST_REMINDER
+            while time.monotonic() < again:
+                self._shield.call(self._receive, WAKE_EVERY)
+                self._check_pipeline()
+                if self._report:
+                    return self._report
+            self._shield.call(self._check)
+        raise ServiceError(f"the service at {self.address.text} does not answer")
+
+    def _timed_out(self, timeout: float | None) -> WaitTimeout:
+        pools = self._shield.call(self._remote.unreachable)
+        advice = _ADVICE[self.protocol.pace.staffing]
+        if self._building:
+            advice = "It is building its dataset"
+        return WaitTimeout(
+            f"no batch came from {self.address.text} within timeout={timeout:g} s. "
+            + "".join(f"The pool at {pool} cannot be reached. " for pool in pools)
+            + f"{advice}; the call can be repeated"
         )
 
-    def _report_paths(self, queue: Queue) -> None:
-        if self._taps.lost:
-            self._say_hello(queue)  # which asks again for what has not come
-        else:
-            self._hello.reach = self._taps.reach()
-            self._link.send(m.Reach(self._hello.reach))
+    def _check_pipeline(self) -> None:
+        if self.protocol.broken:
+            raise ServiceError(f"the service at {self.address.text} {self.protocol.broken}")
 
-    def _read_link(self, queue: Queue) -> bool:
+    # On the shield
+
+    def _renew(self, wanted: Wanted) -> None:
+        self.protocol.want(wanted)
+        with suppress(ServiceError):  # the batch at hand is good, and a wait would raise again
+            self._receive(0)
+
+    def _forget(self, batch: Span | None) -> None:
+        queue = self.protocol.queue
+        if batch is None:
+            queue.clear()
+        elif queue.get(batch.share, batch.first):
+            queue.spend(batch.share, batch.numbers)
+
+    def _pump(self, wanted: Wanted, seconds: float, find: Callable[[], object]) -> None:
+        """One round of a wait. It ends early when what is wanted may have changed."""
+        protocol, until = self.protocol, time.monotonic() + seconds
+        protocol.want(wanted, waiting=True)
+        self._check_pipeline()
+        basis = protocol.room, len(protocol.lengths)
+        while True:
+            if find() is not None or basis != (protocol.room, len(protocol.lengths)):
+                return
+            if (left := until - time.monotonic()) <= 0:
+                break
+            self._receive(left)
+            self._check_pipeline()
+        now, connected = time.monotonic(), self._link.connected
+        protocol.keep_waiting(now, slow_link=self._remote.steady())
+        if not connected or now - self._checked >= WAKE_EVERY:
+            self._checked = now
+            self._restore_inbox()
+            self._check()
+        self._absence.check(connected)
+
+    def _receive(self, wait: float) -> None:
+        """Put what has come into the queue, waiting at most so long for anything to come."""
+        # ZeroMQ's descriptor signals only changes, so the link is drained before each sleep.
+        news, arrived = self._read_link(), list(self._remote.receive())
+        if news or arrived or self._paths_changed():
+            wait = 0
+        try:
+            for each in self._inbox.receive(wait, [self._link.fd, *self._remote.fds]):
+                arrived.append(each)  # one by one, so that they are kept if the next one fails
+        finally:
+            for delivery, lease in arrived:
+                self.protocol.deliver(
+                    delivery.span.share, parcels(delivery, lease), time.monotonic()
+                )
+        if self._paths_changed():
+            self._report_paths()
+
+    def _read_link(self) -> bool:
         messages = list(self._link.receive())
         for message in messages:
-            if self._broken:
-                break
+            self._building = isinstance(message, m.Building)
             match message:
-                case m.Pace():
-                    queue.pace = message
                 case m.Status():
                     self._report = message.report
-                case m.Because():
-                    log.warning("a batch is taking unusually long: %s", printable(message.text))
                 case m.Pools():
-                    self._taps.follow(message.data_ports)
-                case m.Refused():
-                    queue.answer(message.cut, message.failure)
-                case Length():
-                    queue.learn_length(message.epoch, message.samples)
-                case m.Greet():
-                    self._greeted(message, queue)
+                    self._remote.follow(message.data_ports)
+                case m.Refused(undelivered=True) if self._restore_inbox():
+                    self.protocol.say_hello()  # which asks for those batches again
+                case _:
+                    self.protocol.receive(message)
         return bool(messages)
 
-    def _greeted(self, greet: m.Greet, queue: Queue) -> None:
-        """Only `wait` raises: an error in `refill` would lose the batch that was just taken."""
-        service = f"the service at {self.address.text}"
-        if greet.spec.signature != self.spec.signature:
-            self._broken = f"{service} came back with another pipeline; connect again to use it"
-        elif self.spec.live and greet.coordinator != self._greet.coordinator:
-            self._broken = f"{service} was restarted, and a live source cannot be replayed"
+    def _restore_inbox(self) -> bool:
+        """Whether the inbox's file was lately found to be missing. It is then back."""
+        if self._inbox.restore():
+            self._restored = time.monotonic()
+        return time.monotonic() - self._restored < RESTORING
+
+    def _paths_changed(self) -> bool:
+        reach = self.protocol.hello.reach
+        return reach is not None and (self._remote.lost or reach != self._remote.reach())
+
+    def _report_paths(self) -> None:
+        self.protocol.hello.reach = reach = self._remote.reach()
+        if self._remote.lost:
+            self._remote.lost = False
+            self.protocol.say_hello()  # which asks again for what has not come
         else:
-            self._say_hello(queue)
+            self._link.send(m.Reach(reach))

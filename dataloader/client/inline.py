@@ -1,87 +1,84 @@
-"""Filling a queue in this process, for `workers=0`."""
+"""Making batches in the trainer's own thread, for `workers=0`."""
 
 import time
-from typing import Any
+from functools import partial
 
 from dataloader.client.clock import Clock
-from dataloader.client.queue import Queue
+from dataloader.client.cursor import Cursor, Due
 from dataloader.coordinator import advice
-from dataloader.coordinator.metrics import Books
-from dataloader.data.context import generators_kept
+from dataloader.coordinator.metrics import Metrics
+from dataloader.data.context import keeping_generators
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.timing import Stopwatch
-from dataloader.execute.frozen import Bundle
-from dataloader.execute.maker import Maker
-from dataloader.execute.runs import run_scan, write_run
+from dataloader.execute.frozen import FrozenPipeline
+from dataloader.execute.maker import PipelineMaker
+from dataloader.plan import plan_for
 from dataloader.plan.indexed import run_sampler
-from dataloader.plan.interface import Length, Order, Sample, Scan
-from dataloader.plan.stream.lanes import planner_for
+from dataloader.plan.interface import Length, Needed
+from dataloader.plan.orders import Order, Sample, Scan
+from dataloader.plan.shares import Steps
 from dataloader.transport import messages as m
 from dataloader.transport.codec import Arena
-from dataloader.transport.reports import Report
-from dataloader.transport.shm.inbox import Loan, Parcel
+from dataloader.transport.parcels import Lease, Parcel
+from dataloader.transport.reports import Report, SlowBatch
 
 
 class InlineFeed:
-    """Makes each batch when it is due, with the planner and maker that a service would use."""
+    """Makes each batch when it is due, with the plan and the maker that a service would use."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.spec = bundle.spec
-        self._order = bundle.load("order")
-        self._planner = planner_for(self.spec, lambda: self._order[0])
-        self._maker = Maker(self.spec, bundle.load, bundle.settings.threads)
-        self._epoch = 0
-        self.clock, self._books = Clock(), Books()
+    def __init__(self, frozen: FrozenPipeline) -> None:
+        self._spec, self._sampling = frozen.spec, frozen.load("sampling")
+        self._plan = plan_for(frozen.spec, lambda: self._sampling[0])
+        self._maker = PipelineMaker(frozen)
+        self.clock, self._metrics = Clock(), Metrics()
 
-    def report(self, queue: Queue) -> Report:
-        self._books.client(self.clock.lap())
-        return advice.report(self.spec, self._books, {}, (), (), inline=True)
+    def report(self) -> Report:
+        self._metrics.client(self.clock.lap())
+        return advice.report(self._spec, self._metrics, {}, (), (), inline=True)
 
-    def refill(self, queue: Queue) -> None:
-        if queue.position.epoch != self._epoch:
-            for epoch in range(self._epoch, min(queue.position.epoch, self._epoch + 1024)):
-                self._planner.forget(epoch)
-            self._epoch = queue.position.epoch
-
-    def wait(self, queue: Queue, timeout: float | None) -> None:
+    def make(self, cursor: Cursor, steps: Steps) -> Due:
         began, self._maker.watch = time.monotonic(), Stopwatch()
-        with generators_kept():
-            queue.ask(urgent=True)
-            while not queue.due():
-                self._work(queue)
-                queue.ask(urgent=True)
+        self._plan.learnt.keep([cursor.share.epoch])
+        due = keeping_generators(partial(self._make, cursor, steps))
         self.clock.waited(began)
-        self._books.advance(now := time.monotonic(), 0)
-        self._books.client(self.clock.lap())
-        if (due := queue.due()) and (cut := due[0].cut):
-            stages, slowest = self._maker.watch.seconds, (now - began, cut)
-            self._books.task(m.Done(0, 1, seconds=now - began, stages=stages, slowest=slowest))
+        self._metrics.advance(now := time.monotonic(), 0)
+        self._metrics.client(self.clock.lap())
+        if due.answer:
+            start, seconds = cursor.share.start(due.number, steps.batch_size), now - began
+            stages, slowest = (
+                self._maker.watch.seconds,
+                SlowBatch(cursor.share.epoch, start, seconds),
+            )
+            self._metrics.task(m.Done(0, 1, seconds=seconds, stages=stages, slowest=slowest))
+        return due
 
-    def _work(self, queue: Queue) -> None:
-        cut = queue.summary()[0][0]
-        plan, watch = self._planner.plan(cut), self._maker.watch
-        watch.lap("planning")  # or a slow sampler would be taken for slow reads
-        match plan:
-            case Order():
-                queue.answer(cut, self._make(plan))
-                watch.lap("sending")
-            case Length():
-                queue.learn_length(plan.epoch, plan.samples)
-            case Failure():
-                queue.answer(cut, plan)
-                self._planner.retry(cut.epoch)
-            case [Scan() as need, *_]:
-                self._planner.learn(need, run_scan(self._maker, need))
-                watch.lap(self._maker.reading)
-            case [Sample() as need]:
-                self._planner.learn(need, run_sampler(self.spec, *self._order, need.epoch))
+    def _make(self, cursor: Cursor, steps: Steps) -> Due:
+        share, number, watch = cursor.share, cursor.number, self._maker.watch
+        self._plan.retry(share)
+        while (end := steps.end(share)) is None or number < end:
+            answer = self._plan.orders(share, range(number, number + 1))
+            watch.lap("planning")  # or a slow sampler would be taken for slow reads
+            match answer:
+                case Length():
+                    steps.lengths[answer.epoch] = answer.samples
+                case Failure():
+                    raise answer.error()
+                case Needed([Scan() as scan, *_]):
+                    self._plan.learn(scan, self._maker.scan(scan))
+                    watch.lap(self._maker.reading)
+                case Needed([Sample() as need]):
+                    self._plan.learn(need, run_sampler(self._spec, *self._sampling, need.epoch))
+                case [Order() as order]:
+                    return Due(number, self._write(order))
+        return Due(number, None)
 
-    def _make(self, order: Order) -> Any:
+    def _write(self, order: Order) -> Parcel:
         arena = Arena()
         try:
-            (written,) = write_run(self._maker, [order], arena)
+            self._maker.write(order, 0, 1, arena)
         except Failed as failed:
             # The real exception, with its frames, is what a debugger wants.
             error, cause = failed.failure.error(), failed.__cause__
             raise error from cause or error.__cause__
-        return Parcel(Loan(arena.buffer, set()), written)
+        self._maker.watch.lap("sending")
+        return Parcel(Lease(arena.buffer), arena.parts[0], order.span.numbers)

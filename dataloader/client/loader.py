@@ -2,35 +2,40 @@
 
 import os
 import secrets
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from contextlib import closing, nullcontext, suppress
+from functools import partial
 from typing import Any, Self
 
 import msgspec
 
-from dataloader.client import commands as control
+from dataloader.client import commands
+from dataloader.client.cursor import Cursor, Due
 from dataloader.client.devices import Device
-from dataloader.client.feed import Feed, ServiceFeed
+from dataloader.client.feed import ServiceFeed
 from dataloader.client.inline import InlineFeed
-from dataloader.client.options import Reading, from_environment
-from dataloader.client.queue import Queue
-from dataloader.client.service import Service, settings_from
+from dataloader.client.options import Options, from_environment
+from dataloader.client.queue import Wanted
+from dataloader.client.service import Service, check_batch_size, settings_from
+from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch
 from dataloader.data.failure import Failure
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
-from dataloader.execute.frozen import Bundle
-from dataloader.execute.runs import read_batch
+from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan import checkpoint
 from dataloader.plan.samplers import BatchSampler, Sampler
-from dataloader.plan.spec import Batching, Pipeline, Spec
-from dataloader.plan.steps import LastBatch, Position, Step
+from dataloader.plan.shares import LastBatch, Position, Span
+from dataloader.plan.spec import Spec, check_batching, describe
 from dataloader.transport.address import Address
-from dataloader.transport.host import worker_count
+from dataloader.transport.host import require_files, worker_count
+from dataloader.transport.parcels import Parcel
 from dataloader.transport.tcp.keys import KeyPath
+
+FILES_TO_START = 24  # for a service, its link and its inbox
 
 
 class Loader:
@@ -81,202 +86,238 @@ class Loader:
         timeout: float | None = None,
         device: Any = None,
     ) -> None:
-        self._batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
+        check_batching(dataset, batch_size, shuffle, seed, sampler, repeat)
+        self._describe = partial(describe, dataset, batch_size, shuffle, seed, sampler, repeat)
         sharers = from_environment("LOCAL_WORLD_SIZE")
         self._settings = settings_from(workers, threads, task_timeout, worker_memory, sharers)
         self._prepare(
-            Reading.check(
+            Options.check(
                 rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
             )
         )
 
-    def _prepare(self, reading: Reading) -> None:
-        self._reading, self._pid = reading, os.getpid()
-        self._feed: Feed | None = None
-        self._resources = ExitStack()
-        self._close = weakref.finalize(self, _close, self._resources, self._pid)
+    def _prepare(self, options: Options) -> None:
+        self._options, self._shield = options, Shield()
+        weakref.finalize(self, self._shield.close)
+        self._lock = threading.RLock()  # held by whichever thread uses the cursor
+        self._settled = False
+        self._feed: ServiceFeed | InlineFeed | None = None
+        self._device: Device | None = None
         self._turn = 0  # the newest iterator's number
-        self._taken = 0  # batches given since the position was last set
 
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        return self._batching.build()
+    def _settle(self, spec: Spec | None = None) -> Spec:
+        """On first use, ask the dataset for its size, and stand at the start."""
+        if not self._settled:
+            with self._lock:
+                if spec is None and not self._settled:
+                    self._pipeline, spec = self._describe()
+                if spec:
+                    self._spec, self._steps, self._skips = (
+                        spec,
+                        self._options.steps(spec),
+                        Skips(spec),
+                    )
+                    self._cursor, self._settled = Cursor(*self._steps.at(Position())), True
+        return self._spec
 
-    @cached_property
-    def _spec(self) -> Spec:
-        return self._pipeline.spec
+    # Starting
 
-    @cached_property
-    def _queue(self) -> Queue:
-        return Queue(self._reading.cutter(self._spec), self._reading.ordered, self._spec.live)
-
-    @cached_property
-    def _skips(self) -> Skips:
-        return Skips(self._spec)
-
-    @cached_property
-    def _device(self) -> Device:
-        device = self._reading.device()
-        # Its copies must end before slabs are unmapped.
-        self._resources.callback(device.prepare, [])
-        return device
-
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise ServiceError("this loader is closed")
-
-    def _start(self) -> Feed:
-        self._check_open()
+    def _start(self) -> ServiceFeed | InlineFeed:
+        self._shield.check_open()
+        if self._shield.owner not in (None, os.getpid()):
+            raise ServiceError("a loader that has started cannot be used in a forked process")
         if self._feed is None:
+            spec, served = self._settle(), bool(self._settings.workers)
             self._check_ranks()
-            with ExitStack() as resources:
-                self._feed = self._start_feed(resources)
-                self._resources.push(resources.pop_all())
+            check_batch_size(spec, spec.repeat or self._steps.last_batch == "pad", served)
+            frozen = FrozenPipeline.freeze(self._pipeline, spec, self._settings)
+            if served:
+                self._shield.call(self._launch, frozen)
+            else:
+                self._feed = InlineFeed(frozen)
+        assert self._feed
         return self._feed
 
-    def _start_feed(self, resources: ExitStack) -> Feed:
-        if not self._settings.workers:
-            bundle = Bundle.freeze(self._pipeline, self._settings)
-            resources.callback(bundle.close)
-            return InlineFeed(bundle)
-        address = Address.parse(f"loader-{os.getpid()}-{secrets.token_hex(4)}")
-        service = resources.enter_context(Service(self._pipeline, self._settings, address))
-        return ServiceFeed(address, self._reading.hello(), None, resources, service._check)
+    def _launch(self, frozen: FrozenPipeline) -> None:
+        with closing(frozen):
+            if (
+                self._feed is None
+            ):  # else an earlier call, whose caller was interrupted, has done it
+                name = f"loader-{os.getpid()}-{secrets.token_hex(4)}"
+                require_files(FILES_TO_START)
+                address, claim = Address.parse(name).claim()
+                with open(claim, "rb"):
+                    service = self._shield.resources.enter_context(Service(frozen, address, claim))
+                self._attach(address, frozen.spec, service._check)
+
+    def _attach(self, address: Address, spec: Spec | None, *check: Any) -> ServiceFeed:
+        feed = ServiceFeed(address, self._options.hello(), spec, self._shield, *check)
+        if spec:
+            feed.protocol.lengths = self._steps.lengths
+        self._feed = feed
+        return feed
 
     def _check_ranks(self) -> None:
         lanes, name = self._spec.lanes, self._spec.name
-        if lanes and self._reading.world_size > 1:
+        if lanes and self._options.world_size > 1:
             if lanes.live:
                 raise ConfigError(f"ranks can share the live source {name} only through dl.serve")
             if not lanes.sized:
                 warnings.warn(
                     f"{name} has no shard_size(), so every rank must read all of it. "
                     "Add one, or read it once with dl.serve and dl.connect",
-                    stacklevel=4,
+                    stacklevel=6,
                 )
+
+    # Taking batches
+
+    def _due(self, cursor: Cursor) -> tuple[Cursor, int, Parcel | None]:
+        """The next batch's cursor, number and parcel, waiting if need be. Raises its failure.
+
+        There is no parcel at an epoch's end. With `repeat`, the cursor passes that by itself.
+        """
+        feed = self._start()
+        while True:
+            number, answer = due = cursor.due or self._fetch(feed, cursor)
+            if isinstance(answer, Failure):
+                assert isinstance(feed, ServiceFeed)
+                # In order, those after it go too: they may have failed for the same passing reason.
+                feed.forget(None if self._options.ordered else Span(cursor.share, number))
+                raise answer.error()
+            if answer or not self._steps.repeat:
+                cursor.due = due
+                return cursor, number, answer
+            cursor = cursor.following(self._steps)
+
+    def _fetch(self, feed: ServiceFeed | InlineFeed, cursor: Cursor) -> Due:
+        if isinstance(feed, InlineFeed):
+            return feed.make(cursor, self._steps)
+
+        def find() -> Due | None:
+            reach = 1 if self._options.ordered else feed.protocol.room
+            return cursor.find(self._steps, feed.get, reach)
+
+        return find() or feed.wait(find, partial(self._wanted, cursor), self._options.timeout)
+
+    def _wanted(self, cursor: Cursor, count: int) -> Wanted:
+        return cursor.wanted(self._steps, count, self._spec.live)
+
+    def _next(self, cursor: Cursor) -> tuple[Batch | None, Cursor]:
+        """The next batch, or None at the end of the epoch, and the cursor to go on from.
+
+        It may be interrupted anywhere and called again: nothing counts until that cursor is set.
+        """
+        cursor, number, parcel = self._due(cursor)
+        if parcel is None:
+            return None, cursor.following(self._steps)
+        self._cursor, feed = cursor, self._feed  # it is the same position, and it holds the parcel
+        device = self._device or self._open_device()
+        fields, index, size, pad, skipped = device.take(parcel, number)
+        after = cursor.after(number, len(skipped))
+        if skipped:
+            assert feed
+            reached = cursor.share.position(number + 1, self._spec.batch_size)
+            self._skips.report(skipped, cursor.skipped, reached)
+            feed.clock.skipped += len(skipped)
+        parcel.taken.add(number)
+        if isinstance(feed, ServiceFeed):
+            feed.took(partial(self._wanted, after))
+            if device.ahead:
+                names = self._wanted(after, device.ahead).items()
+                answers = ((feed.get(share, n), n) for share, numbers in names for n in numbers)
+                device.prepare([(a, n) for a, n in answers if isinstance(a, Parcel)])
+        epoch = cursor.share.epoch
+        return Batch(fields, index=index, size=size, pad=pad, epoch=epoch, step=number), after
+
+    def _open_device(self) -> Device:
+        device = self._options.device(self._shield)
+        if device.ahead:  # its copies must end before slabs are unmapped
+            self._shield.call(self._shield.resources.callback, device.prepare, [])
+        self._device = device
+        return device
+
+    def peek(self) -> Batch:
+        """A copy of the next batch. Nothing moves."""
+        self._settle()
+        with self._lock:
+            cursor, number, parcel = self._due(self._cursor)
+            if parcel is None and cursor.position(self._steps).samples and not self._spec.live:
+                cursor, number, parcel = self._due(cursor.following(self._steps))
+            if parcel is None:
+                raise ConfigError("there is no batch to peek at: this rank's epoch has none left")
+            device = self._device or self._open_device()
+            fields, index, size, pad, _ = device.take(parcel, number, copy=True)
+        return Batch(fields, index=index, size=size, pad=pad, epoch=cursor.share.epoch, step=number)
+
+    # Epochs and checkpoints
 
     def __len__(self) -> int:
         """This rank's steps in a full epoch."""
-        if (steps := self._queue.cutter.steps()) is None:
-            why = "repeat=True never ends" if self._spec.repeat else "the stream has no size()"
+        spec = self._settle()
+        if spec.repeat or spec.size is None:
+            why = "repeat=True never ends" if spec.repeat else "the stream has no size()"
             raise TypeError(f"this loader has no length: {why}")
-        return steps
+        return self._steps.at(Position())[0].end(spec.size, spec.batch_size)
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._taken and not self._spec.repeat:
-            left = self._queue.cutter.step(self._queue.position).cut
-            if self._taken == 1 and self._reading.world_size > 1 and left:
-                warnings.warn(
-                    "an epoch was left after one batch, so this rank is now an epoch ahead of any "
-                    "that did not do the same. To look at a batch, use loader.peek()",
-                    stacklevel=2,
-                )
-            self._seek(Position(self.epoch + 1))
-        self._turn += 1
-        return Epoch(self)
+        with self._lock:
+            if self._settled and (cursor := self._cursor).taken and not self._spec.repeat:
+                left = cursor.missing or cursor.number != self._steps.end(cursor.share)
+                if cursor.taken == 1 and self._options.world_size > 1 and left:
+                    warnings.warn(
+                        "an epoch was left after one batch, so this rank is now an epoch ahead of "
+                        "any that did not do the same. To look at a batch, use loader.peek()",
+                        stacklevel=2,
+                    )
+                self._seek(Position(self.epoch + 1))
+            self._turn += 1
+            return Epoch(self)
 
     def _seek(self, position: Position, skipped: int = 0) -> None:
-        if self._taken:
-            self._turn += 1
-        self._queue.seek(position)
-        self._taken = 0
-        self._skips.restart(skipped)
-
-    def _due(self) -> tuple[Step, Any]:
-        """The next step and its parcel, waiting if need be. Raises the step's failure."""
-        if os.getpid() != self._pid:
-            self._adopt_fork()
-        queue = self._queue
-        while not (self._feed and (due := queue.due())):
-            self._start().wait(queue, self._reading.timeout)
-        step, answer = due
-        if isinstance(answer, Failure):
-            queue.retry(step)
-            raise answer.error()
-        return due
-
-    def _adopt_fork(self) -> None:
-        if self._feed:
-            raise ServiceError("a loader that has started cannot be used in a forked process")
-        self._pid = os.getpid()
-        self._close.detach()
-        self._close = weakref.finalize(self, _close, self._resources, self._pid)
-
-    def _open(self, step: Step, written: Any) -> tuple[Batch, list[str]]:
-        return read_batch(written, *self._queue.cutter.label(step))
-
-    def _next(self) -> Batch | None:
-        step, parcel = self._due()
-        if step.cut is None:
-            self._seek(step.after)
-            return None
-        batch, skipped = self._open(step, self._device.take(parcel))
-        if skipped:
-            self._skips.add(skipped, step.after.samples)
-            self._start().clock.skipped += len(skipped)
-        self._queue.take(step)
-        self._taken += 1
-        if step.after.epoch != step.before.epoch:
-            self._skips.restart()
-        assert self._feed
-        with suppress(ServiceError):  # this batch is counted, so it must arrive; a wait will raise
-            self._feed.refill(self._queue)
-        if ahead := self._device.ahead:
-            answers = self._queue.next_answers(ahead)
-            self._device.prepare([each for each in answers if not isinstance(each, Failure)])
-        return batch
-
-    def peek(self) -> Batch:
-        """A copy of the next batch. Nothing moves."""
-        step, parcel = self._due()
-        if step.cut is not None:
-            return self._open(step, self._device.take(parcel, copy=True))[0]
-        if step.before.samples == 0 or self._spec.live:
-            raise ConfigError("there is no batch to peek at: this rank's epoch has none left")
-        self._queue.seek(step.after)
-        try:
-            return self.peek()
-        finally:
-            self._queue.seek(step.before)
+        with self._lock:
+            cursor = Cursor(*self._steps.at(position), skipped=skipped)
+            self._cursor, self._turn = cursor, self._turn + bool(self._cursor.taken)
 
     @property
     def epoch(self) -> int:
         """The epoch that is being read, or that the next `for` will read."""
-        return self._queue.position.epoch
+        self._settle()
+        return self._cursor.position(self._steps).epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position just restored inside that epoch is kept."""
-        if whole("epoch", epoch) != self.epoch or self._taken:
+        if whole("epoch", epoch) != self.epoch or self._cursor.taken:
             self._seek(Position(int(epoch)))
-
-    def _at_end(self) -> bool:
-        return self._queue.cutter.ends_at(self._queue.position)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as small JSON-safe data."""
-        spec = self._spec
-        if self._taken and spec.size is None and not spec.repeat and not spec.live and self._feed:
-            with suppress(DataError, ServiceError):
-                self._due()  # only reading on tells whether that was the epoch's last batch
-        position = self._queue.position
-        if self._taken and self._at_end():
+        spec, cursor = self._settle(), self._cursor
+        if cursor.taken and spec.size is None and not spec.repeat and not spec.live:
+            with self._lock, suppress(DataError, ServiceError):
+                # Only reading on tells whether that was the epoch's last batch.
+                self._due(cursor := self._cursor)
+        position = cursor.position(self._steps)
+        if cursor.taken and self._steps.ends_at(position):
             return checkpoint.save(spec, Position(position.epoch + 1), 0)
-        if self._taken and not self._reading.ordered:
+        if cursor.taken and not self._options.ordered:
             raise ConfigError("with ordered=False, a state can be taken only between epochs")
-        return checkpoint.save(spec, position, self._skips.count)
+        skipped = cursor.skipped if position.epoch == cursor.share.epoch else 0
+        return checkpoint.save(spec, position, skipped)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from any rank's state. Unless `strict` is False, the pipeline must be the same."""
-        self._seek(*checkpoint.restore(self._spec, state, strict))
+        self._seek(*checkpoint.restore(self._settle(), state, strict))
+
+    # The service
 
     def scale(self, workers: int) -> None:
         """Set the number of workers in each pool. The batches stay the same."""
-        self._check_open()
+        self._shield.check_open()
         if isinstance(self._feed, ServiceFeed):
-            control.scale(self._feed.address, workers)
+            commands.scale(self._feed.address, workers)
         elif self._feed is None:
             self._settings = msgspec.structs.replace(
                 self._settings, workers=worker_count(whole("workers", workers)), auto=False
@@ -286,14 +327,16 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Where the time goes, as JSON-safe data with a one-sentence "verdict"."""
-        return msgspec.to_builtins(self._start().report(self._queue))  # type: ignore[no-any-return]
+        with nullcontext() if self._feed else self._lock:  # another thread may be in a long wait
+            feed = self._start()
+        return msgspec.to_builtins(feed.report())  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Stop what this loader started. Batches that you hold stay valid."""
-        if self._feed:
-            self._queue.clear()
+        """Stop what this loader started, from any thread. Batches that you hold stay valid."""
+        self._shield.close()
         self._feed = None
-        self._close()
+        if self._settled:
+            self._cursor.due = None
 
     def __enter__(self) -> Self:
         return self
@@ -309,22 +352,28 @@ class Epoch(Iterator[Batch]):
         self._loader, self._turn, self._ended = loader, loader._turn, False
 
     def __next__(self) -> Batch:
-        if self._ended:
-            raise StopIteration
-        if self._turn != self._loader._turn:
-            raise ConfigError(
-                "this iterator was ended by a newer iter(), set_epoch() or load_state_dict(): a "
-                "loader has one position. Use a second loader to read two places at once"
-            )
-        if (batch := self._loader._next()) is None:
-            self._ended = True
-            raise StopIteration
-        return batch
-
-
-def _close(resources: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
-        resources.close()
+        loader, before, after = self._loader, None, None
+        try:
+            with loader._lock:
+                if self._ended:
+                    raise StopIteration
+                if self._turn != loader._turn:
+                    raise ConfigError(
+                        "this iterator was ended by a newer iter(), set_epoch() or "
+                        "load_state_dict(): a loader has one position. Use a second loader to "
+                        "read two places at once"
+                    )
+                loader._settle()
+                batch, after = loader._next(loader._cursor)
+                if batch is None:
+                    self._ended, loader._cursor = True, after
+                    raise StopIteration
+                before, loader._cursor = loader._cursor, after
+            return batch
+        except BaseException:
+            if before and loader._cursor is after:  # the batch was counted, and is not returned
+                loader._cursor = before
+            raise
 
 
 def connect(
@@ -342,15 +391,20 @@ def connect(
 ) -> Loader:
     """A loader that reads from a running service. See `Loader` for the arguments.
 
-    It waits 60 seconds for the service to appear, or `timeout` if that is less.
+    It waits for the service to appear: `timeout` seconds, or without one, 60 seconds and for as
+    long as `dataloader serve` is building its dataset.
     """
-    reading = Reading.check(
+    options = Options.check(
         rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
     )
     loader = Loader.__new__(Loader)
-    loader._prepare(reading)
-    with ExitStack() as resources:
-        loader._feed = ServiceFeed(Address.parse(address, key), reading.hello(), timeout, resources)
-        loader._resources.push(resources.pop_all())
-    loader._spec = loader._feed.spec
+    loader._prepare(options)
+    try:
+        feed = loader._shield.call(loader._attach, Address.parse(address, key), None)
+        spec = loader._settle(feed.greeting(options.timeout))
+        check_batch_size(spec, loader._steps.last_batch == "pad", served=True)
+    except BaseException:
+        loader.close()
+        raise
+    feed.protocol.lengths = loader._steps.lengths
     return loader

@@ -7,16 +7,17 @@ from typing import Any
 
 from dataloader.client.devices import Device, device_for
 from dataloader.client.service import check_last_batch
+from dataloader.client.shield import Shield
 from dataloader.errors import ConfigError, byte_count, seconds, whole
+from dataloader.plan.shares import LastBatch, Steps
 from dataloader.plan.spec import Spec
-from dataloader.plan.steps import Cutter, LastBatch
 from dataloader.transport.messages import MAX_CREDITS, ClientHello
 
 PREFETCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Reading:
+class Options:
     rank: int
     world_size: int
     last_batch: LastBatch | None
@@ -24,7 +25,7 @@ class Reading:
     prefetch_bytes: int
     ordered: bool
     timeout: float | None
-    device: Callable[[], Device]
+    device: Callable[[Shield], Device]
 
     @classmethod
     def check(
@@ -37,7 +38,7 @@ class Reading:
         ordered: bool,
         timeout: float | None,
         device: Any,
-    ) -> "Reading":
+    ) -> "Options":
         if rank is None and world_size in (None, 1):
             if world_size is None and (found := from_environment("WORLD_SIZE")) > 1:
                 raise ConfigError(
@@ -67,17 +68,15 @@ class Reading:
             device_for(device),
         )
 
-    def cutter(self, spec: Spec) -> Cutter:
+    def steps(self, spec: Spec) -> Steps:
         default: LastBatch = "pad" if self.world_size > 1 else "keep"
         last_batch = self.last_batch or spec.last_batch or default
-        return Cutter(
+        return Steps(
             spec.size, spec.batch_size, self.rank, self.world_size, last_batch, spec.repeat
         )
 
     def hello(self) -> ClientHello:
-        return ClientHello(
-            "", self.world_size, self.prefetch, self.prefetch_bytes, [], [], rank=self.rank
-        )
+        return ClientHello("", self.world_size, self.prefetch, self.prefetch_bytes, rank=self.rank)
 
 
 def from_environment(name: str) -> int:

@@ -8,42 +8,39 @@ import socket
 import subprocess
 import sys
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, NoReturn, Self, get_args
 
 import msgspec
 
-from dataloader.client import commands as control
+from dataloader.client import commands
+from dataloader.client.reservation import Reservation
 from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
-from dataloader.execute.frozen import Bundle
+from dataloader.execute.frozen import FrozenPipeline
+from dataloader.plan.orders import MAX_INDICES
 from dataloader.plan.samplers import BatchSampler, Sampler
-from dataloader.plan.spec import Batching, Pipeline
-from dataloader.plan.steps import LastBatch
+from dataloader.plan.shares import LastBatch
+from dataloader.plan.spec import Spec, check_batching, describe
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.host import ONE_THREAD, worker_count
 from dataloader.transport.tcp.keys import KeyPath
 
 CLOSE_WAIT = 10
+WAKE_EVERY = 0.5
 _INSTALLED_IN = Path(__file__).absolute().parents[2]  # sys.path may name it only as ""
 
 
 class Service:
     """A running coordinator, and its own pool if it has one. `serve` makes it."""
 
-    def __init__(self, pipeline: Pipeline, settings: m.Settings, address: Address) -> None:
+    def __init__(self, frozen: FrozenPipeline, address: Address, claim: int) -> None:
+        """`claim` holds the address. The keeper gets a copy of it."""
         with ExitStack() as passed:
-            if address.port:
-                where = {"host": address.path, "interface": address.port.host}
-                settings = msgspec.structs.replace(settings, token=secrets.token_hex(4), **where)
-            bundle = Bundle.freeze(pipeline, settings)
-            passed.callback(bundle.close)
-            address, claim = address.claim()
-            passed.callback(os.close, claim)
             self._address, self._reason = address, ""
             self._lifeline, theirs = socket.socketpair()
-            fds = bundle.fd, passed.enter_context(theirs).fileno(), claim
+            fds = frozen.fd, passed.enter_context(theirs).fileno(), claim
             level = logging.getLogger("dataloader").getEffectiveLevel()
             arguments = map(
                 str,
@@ -61,8 +58,7 @@ class Service:
             self, _stop, self._keeper, self._lifeline, address, os.getpid()
         )
         if (first := self._lifeline.recv(1)) != b"\n":
-            self._reason = first.decode(errors="replace")
-            self.wait()
+            self._fail(first)
 
     @property
     def address(self) -> str:
@@ -72,28 +68,38 @@ class Service:
     def scale(self, workers: int) -> None:
         """Set the number of workers in each pool."""
         self._check()
-        control.scale(self._address, workers)
+        commands.scale(self._address, workers)
 
     def stats(self) -> dict[str, Any]:
         """Where the time goes, as JSON-safe data with a one-sentence "verdict"."""
         self._check()
-        return msgspec.to_builtins(control.status(self._address))  # type: ignore[no-any-return]
+        return msgspec.to_builtins(commands.status(self._address))  # type: ignore[no-any-return]
 
     def wait(self) -> None:
         """Block until the service is closed. Raises `ServiceError` if it fails."""
-        self._keeper.wait()
-        if self._stop.alive:
-            self._check()
+        while self._stop.alive:
+            self._listen(WAKE_EVERY)
 
     def _check(self) -> None:
-        if self._stop.alive and self._keeper.poll() is not None:
-            if select.select([self._lifeline], [], [], 0)[0]:
-                self._reason += self._lifeline.recv(1 << 16).decode(errors="replace")
-                self._reason = self._reason.strip()
-            self._reason = self._reason or f"its keeper ended with status {self._keeper.returncode}"
-            self.close()
+        self._listen(0)
         if not self._stop.alive:
             raise ServiceError(f"the service has stopped: {self._reason or 'it was closed'}")
+
+    def _listen(self, seconds: float) -> None:
+        """The keeper writes to the lifeline, or closes it, only when the service ends."""
+        poller = select.poll()
+        with suppress(ValueError):  # it has been closed
+            poller.register(self._lifeline, select.POLLIN)
+            if poller.poll(seconds * 1000) and self._stop.alive:
+                self._fail()
+
+    def _fail(self, said: bytes = b"") -> NoReturn:
+        with suppress(OSError):
+            said += self._lifeline.recv(1 << 16)
+        self.close()
+        ended = f"its keeper ended with status {self._keeper.returncode}"
+        self._reason = said.decode(errors="replace").strip() or ended
+        raise ServiceError(f"the service has stopped: {self._reason}")
 
     def close(self) -> None:
         """Stop the service's processes and remove its files."""
@@ -140,6 +146,22 @@ def settings_from(
     )
 
 
+def check_batch_size(spec: Spec, filled: bool, served: bool) -> None:
+    """Refuse a batch that could never be made. If `filled`, repeats bring it up to its size."""
+    size = spec.batch_size if filled or spec.size is None else min(spec.batch_size, spec.size)
+    if size <= MAX_INDICES:
+        return
+    if filled and (spec.size is None or size > spec.size):
+        why = "it would be filled up with repeats, which is done for"
+    elif served and not spec.lanes:
+        why = "unless a Loader has workers=0, a batch has"
+    else:
+        return
+    raise ConfigError(
+        f"batch_size is {spec.batch_size:,}, but {why} at most {MAX_INDICES:,} samples"
+    )
+
+
 def check_last_batch(last_batch: LastBatch | None) -> None:
     if last_batch not in (None, *get_args(LastBatch)):
         raise ConfigError(f'last_batch must be "keep", "pad" or "drop", got {last_batch!r}')
@@ -166,8 +188,14 @@ def serve(
     With `workers=0`, all workers come from `dataloader worker`. `last_batch` is the clients'
     default. The service runs until it is closed or collected, or this process ends.
     """
-    batching = Batching(dataset, batch_size, shuffle, seed, sampler, repeat)
+    check_batching(dataset, batch_size, shuffle, seed, sampler, repeat)
     settings = settings_from(workers, threads, task_timeout, worker_memory)
     check_last_batch(last_batch)
-    address = Address.parse(bind, key)
-    return Service(batching.build(last_batch), settings, address)
+    with bind if isinstance(bind, Reservation) else Reservation(Address.parse(bind, key)) as held:
+        pipeline, spec = describe(dataset, batch_size, shuffle, seed, sampler, repeat, last_batch)
+        check_batch_size(spec, spec.repeat or last_batch == "pad", served=True)
+        if port := held.address.port:
+            where = {"host": held.address.path, "interface": port.host}
+            settings = msgspec.structs.replace(settings, token=secrets.token_hex(4), **where)
+        with closing(FrozenPipeline.freeze(pipeline, spec, settings)) as frozen:
+            return Service(frozen, held.address, held.hand_over())

@@ -1,27 +1,31 @@
-"""From the books to words: the report with its verdict, and what a late batch is waiting for."""
+"""From the metrics to words: the report with its verdict, and what a late batch is waiting for."""
 
 import math
 from collections.abc import Collection, Mapping
 
-from dataloader.coordinator.metrics import Books, Totals
-from dataloader.coordinator.records import ANSWERED, Client, Credit, Worker
+from dataloader.coordinator.metrics import Metrics, Totals
+from dataloader.coordinator.records import Client, Worker
+from dataloader.plan.shares import Span
 from dataloader.plan.spec import Spec
-from dataloader.transport.messages import PoolHello
+from dataloader.transport.messages import PoolHello, Staffing
 from dataloader.transport.reports import ClientReport, PoolReport, Report, StageReport
 
 WAITING = 0.05  # a trainer that waits less than this share of its time is fed
 IDLE = 0.3  # workers that idle more than this are not what it waits for
+STARTING = "the workers are still starting: they import and load the pipeline"
+BUILDING = Report("the service is still building its dataset")
 
 
 def report(
     spec: Spec,
-    books: Books,
+    metrics: Metrics,
     pools: Mapping[bytes, PoolHello],
     workers: Collection[Worker],
     clients: Collection[Client],
+    staffing: Staffing = "ready",
     inline: bool = False,
 ) -> Report:
-    recent, totals = books.recent(), books.totals
+    recent, totals = metrics.recent(), metrics.totals
     by_pool = {pool: PoolReport(hello.name, 0, 0, 0, hello.auto) for pool, hello in pools.items()}
     for worker in workers:
         if pool := by_pool.get(worker.pool):
@@ -33,7 +37,7 @@ def report(
     stages.sort(key=lambda stage: -stage.share)
     queues = [_describe(client) for client in clients]
     return Report(
-        verdict=_verdict(spec, recent, stages, len(workers), clients, inline),
+        verdict=_verdict(spec, recent, stages, len(workers), clients, staffing, inline),
         pipeline=spec.name,
         workers=len(workers),
         batches=totals.made,
@@ -44,10 +48,10 @@ def report(
         workers_waited_seconds=max(0, totals.present - totals.busy),
         queue_fill=sum(q.queued for q in queues) / (sum(q.queue_size for q in queues) or 1),
         memory=sum(worker.memory for worker in workers) + sum(q.queued_bytes for q in queues),
-        restarts=books.restarts,
-        skipped=books.skipped,
+        restarts=metrics.restarts,
+        skipped=metrics.skipped,
         stages=stages,
-        slowest=books.slowest(),
+        slowest=metrics.slowest(),
         pools=list(by_pool.values()),
         clients=queues,
     )
@@ -57,7 +61,7 @@ def _describe(client: Client) -> ClientReport:
     return ClientReport(
         rank=client.hello.rank,
         world_size=client.hello.world_size,
-        epoch=next((cut.epoch for cut in client.credits), None),
+        epoch=next((share.epoch for share in client.credits), None),
         batches=client.spent,
         waited_share=min(1, client.waited / client.elapsed) if client.elapsed else 0,
         queued=client.answered,
@@ -72,8 +76,11 @@ def _verdict(
     stages: list[StageReport],
     workers: int,
     clients: Collection[Client],
+    staffing: Staffing,
     inline: bool,
 ) -> str:
+    if staffing == "starting":
+        return STARTING
     if not workers and clients:
         return "there are no workers; start some with `dataloader worker` or `dataloader scale`"
     if not recent.elapsed or not stages:
@@ -113,15 +120,20 @@ def _workers(count: int) -> str:
     return f"{count} worker{'s' * (count != 1)}"
 
 
-def obstacle(credit: Credit | None, workers: Collection[Worker], sampling: bool) -> str | Worker:
+def obstacle(
+    client: Client, batch: Span, workers: Collection[Worker], staffing: Staffing, sampling: bool
+) -> str | Worker:
     """Why a batch has not come, or the worker to ask."""
-    if credit and credit.status is ANSWERED:
-        return "it was sent, and has not arrived"
-    if credit and credit.task:
-        return next(worker for worker in workers if credit.task in worker.tasks)
+    if credits := client.credits.get(batch.share):
+        if batch.first in credits.answered:
+            return "it was sent, and has not arrived"
+        if task := credits.running.get(batch.first):
+            return next(worker for worker in workers if task in worker.tasks)
+    if staffing == "starting":
+        return STARTING
     if not workers:
         return "the service has no workers; start some with `dataloader worker`"
-    if credit and not any(worker.within(credit.client.reach) for worker in workers):
+    if not any(worker.within(client.reach) for worker in workers):
         return "this client can reach none of the pools"
     if sampling:
         return "the sampler is still computing the epoch's indices"

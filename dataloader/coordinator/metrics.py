@@ -4,7 +4,6 @@ import copy
 from collections import deque
 from dataclasses import dataclass, field
 
-from dataloader.plan.steps import Cut
 from dataloader.transport.messages import Done, Timing
 from dataloader.transport.reports import SlowBatch
 
@@ -43,12 +42,12 @@ class Totals:
         return self.busy / self.clock / max(1e-3, 1 - self.waiting) if self.clock else 0
 
 
-class Books:
+class Metrics:
     def __init__(self) -> None:
         self.totals = Totals()
         self.restarts = self.skipped = 0
         self._history = deque([Totals()], maxlen=RECENT + 1)  # a second apart
-        self._batches: deque[tuple[float, Cut]] = deque(maxlen=256)
+        self._batches: deque[SlowBatch] = deque(maxlen=256)
         self._last: float | None = None
         self._gap, self._workers = 0.0, 0
 
@@ -86,5 +85,4 @@ class Books:
         return self.totals.since(self._history[0])
 
     def slowest(self) -> list[SlowBatch]:
-        worst = sorted(self._batches, key=lambda batch: -batch[0])[:5]
-        return [SlowBatch(cut.epoch, cut.start, seconds) for seconds, cut in worst]
+        return sorted(self._batches, key=lambda batch: -batch.seconds)[:5]

@@ -1,21 +1,14 @@
-"""What the planner is waiting to learn, and the clients that are waiting with it."""
+"""What the plan is waiting to learn, and the clients that are waiting with it."""
 
 import heapq
 import itertools
 from collections.abc import Hashable
 
 from dataloader.coordinator.records import Client, Task
-from dataloader.plan.interface import Need, Scan
-from dataloader.plan.steps import Cut
+from dataloader.plan.orders import Need
+from dataloader.plan.shares import Span
 
-Place = tuple[int, int, Client]  # where its cut starts, then a tie-breaker
-
-
-def topic(need: Need) -> Hashable:
-    """Needs with one topic are not found out at the same time."""
-    if isinstance(need, Scan) and not need.carry:
-        return need.piece.epoch, need.piece.lane
-    return need
+Place = tuple[tuple[int, int], int, Client]  # its batch's number and rank, then a tie-breaker
 
 
 class Needs:
@@ -27,28 +20,29 @@ class Needs:
 
     def __init__(self) -> None:
         self.pending: dict[Hashable, Task | None] = {}  # by topic; the sampler is not a task
-        self.waiting: dict[Client, tuple[Cut, Place]] = {}
+        self.waiting: dict[Client, tuple[Span, Place]] = {}
         self.lines: dict[int, list[Place]] = {}  # by epoch: heaps, with stale entries
         self.moving: set[int] = set()  # the lines that have had news
         self._tickets = itertools.count()
 
     def begin(self, need: Need, task: Task | None = None) -> None:
-        self.pending[topic(need)] = task
+        self.pending[need.topic] = task
 
     def end(self, need: Need, task: Task | None = None) -> None:
         """An attempt has answered, or is no longer counted on."""
-        if self.pending.get(topic(need)) is task:
-            self.pending.pop(topic(need), None)
+        if self.pending.get(need.topic) is task:
+            self.pending.pop(need.topic, None)
         self.moving.update(self.lines)
 
-    def wait(self, client: Client, cut: Cut) -> None:
-        line = self.lines.setdefault(cut.epoch, [])
-        if client not in self.waiting or self.waiting[client][0] != cut:
-            place = cut.start, next(self._tickets), client
-            self.waiting[client] = cut, place
+    def wait(self, client: Client, batch: Span) -> None:
+        epoch, position = batch.share.epoch, (batch.first, batch.share.rank)
+        line = self.lines.setdefault(epoch, [])
+        if client not in self.waiting or self.waiting[client][0] != batch:
+            place = position, next(self._tickets), client
+            self.waiting[client] = batch, place
             heapq.heappush(line, place)
-        if line[0][0] == cut.start:
-            self.moving.discard(cut.epoch)
+        if line[0][0] == position:
+            self.moving.discard(epoch)
 
     def excuse(self, client: Client) -> None:
         if self.waiting.pop(client, None) and not self.waiting:

@@ -1,16 +1,17 @@
 """How much to ask of workers at once, from what batches have cost. It never changes the bytes."""
 
+import math
 from collections import deque
 
 from dataloader.coordinator.records import Client
-from dataloader.transport.messages import Done, Pace
+from dataloader.transport.messages import MAX_CREDITS, Done, Pace
 
 # Chosen on the benchmark's small workload: a task's messages cost about 0.5 ms of CPU in all.
 RUN_SECONDS = 0.016
 RUN_BYTES = 48 << 20
 MAX_RUN = 64
 RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to the trainer
-MIN_RUNS = 4
+MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share.
 SPENT_PER_RUN = 16
@@ -19,7 +20,8 @@ PATIENCE_FACTOR = 8
 
 
 class Costs:
-    def __init__(self) -> None:
+    def __init__(self, affinities: int = 0) -> None:
+        self._affinities = max(1, affinities)
         self.seconds = self.reading = 0.0  # per batch, smoothed
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
@@ -43,13 +45,18 @@ class Costs:
         return max(MIN_PATIENCE, PATIENCE_FACTOR * max(self._durations))
 
     def pace(self, client: Client, workers: int, clients: int) -> Pace:
-        run = min(MAX_RUN, 1 + client.spent // SPENT_PER_RUN)
-        run = min(run, int(RUN_SECONDS / (self.seconds or 1)), RUN_BYTES // (self.nbytes or 1))
-        ranks = min(client.hello.world_size, clients)
-        runs = max(MIN_RUNS, -(-RUNS_PER_WORKER * workers // ranks))
-        if window := client.hello.prefetch:
-            run = min(run, window // runs)
+        run = min(MAX_RUN, int(RUN_SECONDS / (self.seconds or 1)))
+        # Neighbouring batches go to different affinities, and each of those should get a run.
+        world_size = client.hello.world_size
+        spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1
+        runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
+        renewals = max(MIN_RENEWALS, -(-runs // spread))
+        count = min(
+            run * spread, 1 + client.spent // SPENT_PER_RUN, RUN_BYTES // (self.nbytes or 1)
+        )
+        count = min(count, (client.hello.prefetch or MAX_CREDITS) // renewals)
         # A change of length makes workers change their slabs, so small ones are not followed.
-        steady = client.pace.run * 0.6 < run < client.pace.run * 2
-        run = client.pace.run if steady else 1 << (max(1, run).bit_length() - 1)
-        return Pace(run, window or run * runs)
+        steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2
+        count = client.pace.renewal if steady else 1 << (max(1, count).bit_length() - 1)
+        window = client.hello.prefetch or min(MAX_CREDITS, max(count * renewals, runs))
+        return Pace(min(count, window), window)

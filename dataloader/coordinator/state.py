@@ -1,12 +1,12 @@
 """The coordinator's rules. Events and the time go in, instructions come out; there is no I/O.
 
 1. A batch is made only against a credit, and counts against its client until that is spent.
-2. A cut's bytes are the same whoever makes it, so any attempt may answer it, and the first wins.
+2. A batch's bytes are the same whoever makes it, so any attempt may answer it, and the first wins.
 3. An attempt that is lost, cut short or overdue returns its credits to the front of the queue.
 4. Nothing here is durable. A peer that we do not know is greeted, and tells us what it needs.
 
-This file only routes events. A credit is entered in the `Ledger`, the `Dispatcher` puts it in a
-task for one of the `Crew`, and the `Supervisor` sees that task to its end.
+This file only routes events. A credit is entered in the `CreditTable`, the `Dispatcher` puts it in a
+task for a worker of the `WorkerRegistry`, and the `Tracker` sees that task to its end.
 """
 
 from collections.abc import Iterable
@@ -14,21 +14,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataloader.coordinator import advice
-from dataloader.coordinator.credits import Ledger
+from dataloader.coordinator.credits import CreditTable
 from dataloader.coordinator.dispatcher import Dispatcher
-from dataloader.coordinator.metrics import Books, Totals
+from dataloader.coordinator.metrics import Metrics, Totals
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.pace import Costs
 from dataloader.coordinator.records import Client, Worker
-from dataloader.coordinator.registry import Crew
-from dataloader.coordinator.tracker import Supervisor
-from dataloader.plan.indexed import Planner
-from dataloader.plan.interface import Sample
-from dataloader.plan.steps import Cut
+from dataloader.coordinator.registry import WorkerRegistry
+from dataloader.coordinator.tracker import Tracker
+from dataloader.plan.interface import Plan
+from dataloader.plan.orders import Sample
+from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
 OWN_POOL = "local"
 PINGS_PER_TICK = 64
+# Pings pile up unread at a trainer that is stopped, until the kernel ends its connection. So the
+# longer a client has been silent, the rarer they are.
+PING_BACKOFF, RAREST_PING = 8, 60
 DEMAND_EVERY = 0.4
 Instruction = tuple[bytes, Any]  # send this message to that peer
 
@@ -52,68 +55,79 @@ class Sampled:
 
 
 class Coordinator:
-    def __init__(self, greet: m.Greet, planner: Planner) -> None:
-        self._greet, self._planner = greet, planner
+    def __init__(self, greet: m.Greet, plan: Plan) -> None:
+        self._greet, self._plan = greet, plan
         self._out: list[Instruction] = []
-        self.costs, self.needs = Costs(), Needs()
-        self.crew = Crew(greet, self.costs)
-        self.ledger = Ledger(greet.spec, planner, self.costs, self.crew, self._send)
-        parts = greet, planner, self.ledger, self.crew, self.needs, self._send
-        self.dispatcher = Dispatcher(*parts)
-        self.supervisor = Supervisor(*parts, self.costs)
-        self.books, self._told = Books(), Totals()
+        self.costs, self.needs = Costs(plan.affinities.in_use), Needs()
+        self.registry = WorkerRegistry(greet.settings.workers, self.costs)
+        self.table = CreditTable(greet.spec.live, plan, self.costs, self.registry, self._send)
+        parts = greet, plan, self.table, self.registry, self.needs, self._send, self.costs
+        self.dispatcher, self.tracker = Dispatcher(*parts), Tracker(*parts)
+        self.metrics, self._told = Metrics(), Totals()
         self.pools: dict[bytes, m.PoolHello] = {}
         self._sizes: dict[str, int] = {}  # by name, so that a replaced pool gets its size back
         self._data_ports: dict[bytes, m.DataPort] = {}
+        self._loading: set[bytes] = set()  # pools that have not said hello yet
+        self._code = ""  # the first pool's digest of the user's code
         self._unpinged: list[bytes] = []
+        self._contact: dict[bytes, tuple[float, float]] = {}  # silent since, and last pinged
 
     def handle(self, peer: bytes, event: Any, now: float) -> list[Instruction]:
         """`event` is a message from `peer`, None for a new connection, or one of the above."""
         self._out = []
-        client, worker = self.ledger.clients.get(peer), self.crew.workers.get(peer)
+        client, worker = self.table.clients.get(peer), self.registry.workers.get(peer)
+        staffing = self.registry.staffing()
+        self._contact.pop(peer, None)
         match event:
             case m.Ask() if client:
                 self._time(client, event.timing, now)
-                self.ledger.ask(client, event)
+                self.table.ask(client, event)
             case m.Done() if worker:
-                self.books.advance(now, len(self.crew.workers))
-                self.books.task(event)
+                self.metrics.advance(now, len(self.registry.workers))
+                self.metrics.task(event)
                 worker.memory = event.memory or worker.memory
-                self.supervisor.done(worker, event, now)
+                self.tracker.done(worker, event, now)
             case m.Busy() if worker:
-                self.crew.hear(worker, now)
+                self.registry.hear(worker, now)
+            case m.ClientHello() if event.signature != self._greet.spec.signature:
+                pass  # it was meant for an earlier service, and our greeting is on its way
             case m.ClientHello():
-                self.ledger.hello(peer, event)
-                self._announce([self.ledger.clients[peer]])
+                self.table.hello(peer, event)
+                self._announce([self.table.clients[peer]])
             case m.Reach() if client:
                 client.reach = frozenset(event.pools)
-                self.ledger.review(client)
+                self.table.review(client)
             case m.WorkerHello():
-                self.supervisor.absent.pop(peer, None)
-                if not worker:
-                    self._join(Worker(peer, event.pool, event.lane), now)
+                self.tracker.absent.pop(peer, None)
+                if not worker and self._has_our_code(event):
+                    self._join(Worker(peer, event.pool, event.affinity), now)
+            case m.Loading():
+                self._loading.add(peer)
+            case m.PoolHello() if not self._has_our_code(event):
+                self._send(peer, m.OtherCode())
             case m.PoolHello():
                 self._pool_hello(peer, event, now)
             case m.Exited():
-                self.books.restarts += event.replaced
-                self.supervisor.exited(event)
+                self.metrics.restarts += event.replaced
+                self.tracker.exited(event)
             case m.Query():
                 if client:
                     self._time(client, event.timing, now)
-                parts = self.pools, self.crew.workers.values(), self.ledger.clients.values()
-                self._send(peer, m.Status(advice.report(self._greet.spec, self.books, *parts)))
+                parts = self.pools, self.registry.workers.values(), self.table.clients.values()
+                report = advice.report(self._greet.spec, self.metrics, *parts, staffing)
+                self._send(peer, m.Status(report))
             case m.Why() if client:
-                self._explain(client, event.cut)
+                self._explain(client, event.span)
             case m.Because():
                 self._send(event.client, event)
             case m.Scale():
                 self._scale(peer, event)
             case Sampled():
-                self._planner.learn(event.need, event.answer)
+                self._plan.learn(event.need, event.answer)
                 self.needs.end(event.need)
             case Tick():
-                self.supervisor.tick(now)
-                self._ping_some()
+                self.tracker.tick(now)
+                self._ping_some(now)
                 self._tell_demand()
             case Gone():
                 self._forget(peer, now)
@@ -121,78 +135,103 @@ class Coordinator:
                 # A worker's tasks may have gone with its old connection. A client's hello will
                 # say what it lost, and until then its batches go on being made.
                 if worker:
-                    self.supervisor.disconnected(worker, now)
+                    self.tracker.disconnected(worker, now)
                 self._send(peer, self._greet)
+        if not isinstance(event, m.Ask | m.Done):
+            self._review_staffing(staffing)
         self.dispatcher.dispatch(now)
         return self._out
 
     def _send(self, peer: bytes, message: Any) -> None:
         self._out.append((peer, message))
 
+    def _has_our_code(self, hello: m.PoolHello | m.WorkerHello) -> bool:
+        self._code = self._code or hello.code
+        return hello.code in ("", self._code)
+
     def _join(self, worker: Worker, now: float) -> None:
-        if replaced := self.crew.bound.get(worker.bound):
-            self.supervisor.disconnected(replaced, now)
-        self.crew.add(worker)
-        if worker.bound is not None:  # clients may be waiting for its lane
-            self.ledger.turns.update(dict.fromkeys(self.ledger.clients.values()))
+        if worker.affinity is not None:
+            for replaced in list(self.registry.holders.get(worker.affinity, ())):
+                self.tracker.disconnected(replaced, now)
+        self.registry.add(worker)
+
+    def _review_staffing(self, before: m.Staffing) -> None:
+        """Tell the clients when workers come or go, so that they can say what they wait for."""
+        if not self.registry.workers:
+            sizes = {OWN_POOL: self._greet.settings.workers}
+            sizes |= {hello.name: hello.workers for hello in self.pools.values()}
+            wanted = (self._sizes.get(name, size) for name, size in sizes.items())
+            self.registry.coming = bool(self._loading) or any(wanted)
+        if self.registry.staffing() != before:
+            for client in self.table.clients.values():
+                self.table.review(client)
 
     def _time(self, client: Client, timing: m.Timing, now: float) -> None:
-        self.books.advance(now, len(self.crew.workers))
-        self.books.client(timing)
+        self.metrics.advance(now, len(self.registry.workers))
+        self.metrics.client(timing)
         client.waited += timing.waited
         client.elapsed += timing.elapsed
 
     def _tell_demand(self) -> None:
-        lately, lanes = self.books.totals.since(self._told), self._greet.spec.lanes
+        lately = self.metrics.totals.since(self._told)
         # Each worker must have had its say, or slow batches would look like idleness.
         if (
             lately.elapsed
             and lately.clock > DEMAND_EVERY
-            and lately.made >= 2 * len(self.crew.workers)
+            and lately.made >= 2 * len(self.registry.workers)
         ):
-            self._told = self.books.totals.since(Totals())
-            may_shrink = not lanes or (lanes.skips and not lanes.live)  # else a lane is read again
+            self._told = self.metrics.totals.since(Totals())
+            may_shrink = self._plan.affinities.cheap_to_move
             for pool, hello in self.pools.items():
                 if hello.auto:
                     self._send(pool, m.Demand(lately.waiting, lately.idle, may_shrink))
 
-    def _explain(self, client: Client, cut: Cut) -> None:
-        sampling = Sample(cut.epoch) in self.needs.pending
-        found = advice.obstacle(client.credits.get(cut), self.crew.workers.values(), sampling)
-        peer = client.recipient.client
+    def _explain(self, client: Client, batch: Span) -> None:
+        sampling = Sample(batch.share.epoch) in self.needs.pending
+        workers, peer = self.registry.workers.values(), client.id
+        found = advice.obstacle(client, batch, workers, self.registry.staffing(), sampling)
         if isinstance(found, str):
             self._send(peer, m.Because(peer, found))
         else:
             self._send(found.pool, m.Inspect(peer, found.id))
 
-    def _ping_some(self) -> None:
+    def _ping_some(self, now: float) -> None:
         """Only a failed send shows that a peer has gone, so all are pinged in rotation."""
-        peers = self._unpinged or [*self.pools, *self.ledger.clients, *self.crew.workers]
+        known = self.pools, self._loading, self.table.clients, self.registry.workers
+        peers = self._unpinged or [peer for each in known for peer in each]
         for _ in range(min(PINGS_PER_TICK, len(peers))):
-            self._send(peers.pop(), m.Ping())
+            if (peer := peers.pop()) in self.table.clients:
+                since, last = self._contact.get(peer, (now, now))
+                if now - last < min((now - since) / PING_BACKOFF, RAREST_PING):
+                    continue
+                self._contact[peer] = since, now
+            self._send(peer, m.Ping())
         self._unpinged = peers
 
     def _forget(self, peer: bytes, now: float) -> None:
         self.pools.pop(peer, None)
+        self._loading.discard(peer)
         if self._data_ports.pop(peer, None):
-            self._announce(self.ledger.clients.values())
-        if client := self.ledger.clients.get(peer):
-            self.ledger.remove(client)
+            self._announce(self.table.clients.values())
+        if client := self.table.clients.get(peer):
+            self.table.remove(client)
             self.needs.excuse(client)
-        if worker := self.crew.workers.get(peer):
-            self.supervisor.disconnected(worker, now)
+        if worker := self.registry.workers.get(peer):
+            self.tracker.disconnected(worker, now)
 
     def _pool_hello(self, peer: bytes, hello: m.PoolHello, now: float) -> None:
-        for running in hello.running:  # one that hung before we started will never say hello
-            if running not in self.crew.workers:
-                self.supervisor.expect(Worker(running, peer), now)
-        if hello.name == OWN_POOL and self.books.totals.made:  # the last one's workers died
-            for worker in self.crew.workers:
+        for running in hello.running:  # one that hung before this coordinator began is silent
+            if running not in self.registry.workers:
+                self.tracker.expect(Worker(running, peer), now)
+        # If this pool replaces one that was killed, its workers died with it. A ping finds them.
+        if hello.name == OWN_POOL and self.metrics.totals.made:
+            for worker in self.registry.workers:
                 self._send(worker, m.Ping())
         self.pools[peer] = hello
+        self._loading.discard(peer)
         if hello.data_port:
             self._data_ports[peer] = hello.data_port
-            self._announce(self.ledger.clients.values())
+            self._announce(self.table.clients.values())
         if hello.name == OWN_POOL and not hello.auto:
             self._sizes.setdefault(OWN_POOL, hello.workers)  # it may have been scaled before us
         size = self._sizes.get(hello.name)
@@ -204,7 +243,7 @@ class Coordinator:
         pools = m.Pools(list(self._data_ports.values()))
         for client in clients:
             if client.reach is not None:
-                self._send(client.recipient.client, pools)
+                self._send(client.id, pools)
 
     def _scale(self, peer: bytes, scale: m.Scale) -> None:
         names = {pool.name for pool in self.pools.values()}

@@ -4,16 +4,16 @@ import hashlib
 import random
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar, Token
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, Token, copy_context
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dataloader.data.batch import Array
+from dataloader.data.batch import Array, Indices
 
+T = TypeVar("T")
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 Key = tuple[bytes, *tuple[int, ...]]
 
@@ -27,13 +27,14 @@ def digest(purpose: bytes, *numbers: int, size: int = 16) -> bytes:
 class Scope:
     """One batch, or one read of a stream. Inside `with`, `rng` and `empty` belong to it."""
 
-    __slots__ = ("_token", "allocate", "generator", "key", "key_read")
+    __slots__ = ("_token", "allocate", "epochs", "generator", "key", "key_read")
     _token: "Token[Scope | None]"
 
     def __init__(self, key: Key, allocate: Allocate = np.empty) -> None:
         self.key = key
         self.allocate = allocate
         self.generator: np.random.Generator | None = None
+        self.epochs: Indices | None = None  # of the rows being read, if not all the key's
         self.key_read = False  # so what was made inside may differ from one epoch to the next
 
     def __enter__(self) -> "Scope":
@@ -76,17 +77,25 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
     return allocate(sizes, np.dtype(dtype))
 
 
-def current_key() -> tuple[bytes, int, int, int]:
-    """The purpose, seed, epoch and start of the batch or read in progress; 0 where it has none."""
+def current_pass() -> tuple[int, int]:
+    """The seed and epoch of the batch or read in progress; 0 where it has none."""
     if scope := _current.get():
         scope.key_read = True
-    purpose, *numbers = scope.key if scope else (b"",)
-    seed, epoch, start = [*numbers, 0, 0, 0][:3]
-    return purpose, seed, epoch, start
+    seed, epoch = [*(scope.key[1:] if scope else ()), 0, 0][:2]
+    return seed, epoch
 
 
-def current_epoch() -> int:
-    return current_key()[2]
+def row_epochs(count: int) -> Indices:
+    """The epoch of each of the `count` rows being read. With `repeat`, a batch can span several."""
+    scope, (_, epoch) = _current.get(), current_pass()
+    if scope and scope.epochs is not None and len(scope.epochs) == count:
+        return scope.epochs
+    return np.full(count, epoch)
+
+
+def set_row_epochs(epochs: Indices | None) -> None:
+    if scope := _current.get():
+        scope.epochs = epochs
 
 
 def is_generator(value: object) -> bool:
@@ -108,16 +117,26 @@ def _reseed(generator: Any, bits: bytes) -> None:
         generator.manual_seed(int.from_bytes(bits[:8]))
 
 
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """Put the global generators back afterwards, for pipelines run in the trainer's process."""
+def keeping_generators(function: Callable[[], T]) -> T:
+    """Call `function` and put the global generators back, for code run in the trainer's process.
+
+    It is no context manager, because an interrupt can land in `__exit__` before that does anything.
+    """
     torch = sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         if torch:
             torch.set_rng_state(torch_state)
+
+    try:
+        # In a copy of the context, so that an interrupted scope does not stay the current one.
+        result = copy_context().run(function)
+        restore()
+    except BaseException:
+        restore()
+        raise
+    return result

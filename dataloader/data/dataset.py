@@ -14,19 +14,28 @@ from dataloader.errors import ConfigError, DataError, byte_count, whole
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What the verbs have added to a source."""
+class Pipeline:
+    """A source, and what the verbs have added to it."""
 
+    source: Any
     stages: tuple[Stage, ...] = ()
     max_skipped: float | None = None
     lanes: int | None = None
     window: int | None = None
     cached: int | None = None  # how many stages come before the cache
     cache_limit: int | None = None
+    sampling: Any = None  # a loader adds it: the sampler, or a stream's shard sizes if known
 
 
 class Dataset(ABC):
-    """The verbs. Each returns a new dataset of the same policy."""
+    """The verbs. Each returns a new dataset of the same policy.
+
+    Attributes:
+        rowwise: True if `next` draws no random numbers, and a sample's values, types and shapes do
+            not depend on those read with it. Several batches are then made in one pass.
+    """
+
+    rowwise = False
 
     @abstractmethod
     def next(self, which: Any, /) -> Any: ...
@@ -50,11 +59,10 @@ class Dataset(ABC):
         return self._with(max_skipped=float(max_share))
 
     def _then(self, stage: Stage) -> Self:
-        return self._with(stages=(*unwrap(self)[1].stages, stage))
+        return self._with(stages=(*unwrap(self).stages, stage))
 
     def _with(self, **changes: Any) -> Self:
-        source, recipe = unwrap(self)
-        return cast(Self, wrap(source, replace(recipe, **changes)))
+        return cast(Self, wrap(replace(unwrap(self), **changes)))
 
 
 class RandomDataset(Dataset):
@@ -82,7 +90,7 @@ class RandomDataset(Dataset):
 
         Past `limit` (bytes, or as in "8GB"; by default half the memory), the rest are recomputed.
         """
-        before = unwrap(self)[1].stages
+        before = unwrap(self).stages
         for stage in before:
             if stage.declares("_draws"):
                 raise ConfigError(
@@ -99,10 +107,11 @@ class RandomDataset(Dataset):
 
     def stream(self, shards: int = 1) -> "StreamDataset":
         """Read this dataset as a stream of `shards` consecutive ranges."""
-        source, recipe = unwrap(self)
-        if recipe.cached is not None:
+        pipeline = unwrap(self)
+        if pipeline.cached is not None:
             raise ConfigError("a stream has no cache; leave out .cache() or .stream()")
-        return cast(StreamDataset, wrap(Streamed(source, whole("shards", shards, 1)), recipe))
+        source = Streamed(pipeline.source, whole("shards", shards, 1))
+        return cast(StreamDataset, wrap(replace(pipeline, source=source)))
 
 
 class StreamDataset(Dataset):
@@ -142,6 +151,18 @@ class StreamDataset(Dataset):
         return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})
 
 
+class PackedStream(StreamDataset):
+    """A stream that reads packed columns. A loader keeps them so, unless `next` is overridden."""
+
+    @abstractmethod
+    def next_packed(self, count: int, /) -> Fields | None:
+        """Like `next`, with any of the columns in the forms of `data/columns.py`."""
+
+    def next(self, count: int, /) -> Any:
+        packed = self.next_packed(count)
+        return None if packed is None else fields.unpack(packed)
+
+
 class Adapter:
     """A dataset that stands for `inner`, whose name messages and checkpoints then use."""
 
@@ -154,6 +175,7 @@ class Indexed(Adapter, RandomDataset):
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.thread_safe = getattr(inner, "thread_safe", False)
+        self.rowwise = stages.is_rowwise(inner)
 
     def size(self) -> int:
         return len(self.inner)
@@ -169,7 +191,7 @@ class Streamed(Adapter, StreamDataset):
 
     def __init__(self, inner: RandomDataset, shards: int) -> None:
         self.inner, self.shards, self._size = inner, shards, inner.size()
-        self._at, self._stop = 0, self._size
+        self._at, self._stop, self.rowwise = 0, self._size, stages.is_rowwise(inner)
 
     def size(self) -> int:
         return self._size
@@ -194,12 +216,12 @@ class Streamed(Adapter, StreamDataset):
 
 
 class _Piped:
-    """A source with its recipe. A loader takes the two apart; `next` is for trying them by hand."""
+    """A pipeline as a dataset. A loader takes it apart; `next` is for trying it by hand."""
 
-    def __init__(self, source: Any, recipe: Recipe) -> None:
-        self._source, self._recipe = source, recipe
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._source = pipeline, (source := pipeline.source)
         # The policies have defaults for these, which would hide the source's from __getattr__.
-        for name in ("thread_safe", "shards", "repeatable", "shard_size", "skip"):
+        for name in ("rowwise", "thread_safe", "shards", "repeatable", "shard_size", "skip"):
             if hasattr(source, name):
                 setattr(self, name, getattr(source, name))
 
@@ -217,7 +239,7 @@ class _Piped:
     def next(self, which: Any, /) -> Any:
         samples = fields.as_samples(self._source.next(which))
         try:
-            return stages.apply(self._recipe.stages, samples) if fields.count(samples) else None
+            return stages.apply(self._pipeline.stages, samples) if fields.count(samples) else None
         except StageFailure as failure:
             raise DataError(str(failure), failure.stage) from failure.__cause__
 
@@ -230,19 +252,19 @@ class PipedStream(_Piped, StreamDataset):
     pass
 
 
-def wrap(source: Dataset, recipe: Recipe) -> Dataset:
-    return (PipedRandom if isinstance(source, RandomDataset) else PipedStream)(source, recipe)
+def wrap(pipeline: Pipeline) -> Dataset:
+    return (PipedRandom if isinstance(pipeline.source, RandomDataset) else PipedStream)(pipeline)
 
 
-def unwrap(dataset: Any) -> tuple[Any, Recipe]:
-    """The source and recipe of anything that a loader accepts."""
+def unwrap(dataset: Any) -> Pipeline:
+    """The pipeline of anything that a loader accepts."""
     if isinstance(dataset, _Piped):
-        return dataset._source, dataset._recipe
+        return dataset._pipeline
     if isinstance(dataset, RandomDataset | StreamDataset):
-        return dataset, Recipe()
+        return Pipeline(dataset)
     kind = type(dataset)
     if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and kind not in (str, bytes):
-        return Indexed(dataset), Recipe()
+        return Pipeline(Indexed(dataset))
     raise ConfigError(
         "dataset must be a RandomDataset, a StreamDataset or an object with __len__ and "
         f"__getitem__; got {f'the class {dataset.__name__}' if kind is type else kind.__name__}"

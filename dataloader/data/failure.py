@@ -11,7 +11,7 @@ import msgspec
 from dataloader.errors import ConfigError, DataError, Error, ServiceError
 
 
-class Failure(msgspec.Struct, array_like=True):
+class Failure(msgspec.Struct, frozen=True, array_like=True):
     """An error as plain data, which any process can raise without importing or unpickling."""
 
     message: str

@@ -4,18 +4,21 @@ import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from dataloader.data import columns as packed
 from dataloader.data.batch import Array, Example, Fields, Indices
+from dataloader.data.columns import PACKED, Lists
 from dataloader.data.context import empty
 
 Samples = list[Any] | Fields
 _ARRAYS = frozenset([np.ndarray])
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
+_SEQUENCES = (list, *PACKED)
+_SIZED = frozenset([np.ndarray, *_SEQUENCES])
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
@@ -53,6 +56,8 @@ def map_leaves(function: Callable[..., Any], first: Fields, *others: Fields) -> 
 
 
 def refuse_ragged(fields: Fields) -> None:
+    if _SIZED.issuperset(map(type, fields.values())):
+        return
     for name, value in leaves(fields):
         if type(value) is Ragged:
             raise value.refusal(name)
@@ -99,20 +104,40 @@ def _as_leaf(value: Any) -> Any:
 
 
 def _is_column(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return value.ndim > 0 if isinstance(value, np.ndarray) else isinstance(value, _SEQUENCES)
 
 
 def count(samples: Samples) -> int:
     if isinstance(samples, list):
         return len(samples)
-    if _ARRAYS.issuperset(map(type, samples.values())):  # the usual case, and wide tables'
-        with suppress(TypeError, ValueError):  # a scalar, or lengths that differ
+    if _SIZED.issuperset(map(type, samples.values())):  # the usual case, which must be quick
+        try:
             (length,) = set(map(len, samples.values()))
+        except (TypeError, ValueError):  # a scalar, or lengths that differ
+            pass
+        else:
             return length
     lengths = {name: len(value) for name, value in leaves(samples) if _is_column(value)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"every field needs one row per sample, but the lengths are {lengths}")
     return next(iter(lengths.values()), 0)
+
+
+def has_rows(columns: Fields, rows: int) -> bool:
+    """Whether every field is a column of that length, so that they can be cut into batches."""
+    return all(_is_column(leaf) and len(leaf) == rows for _, leaf in leaves(columns))
+
+
+def unpack(samples: Samples, lists: bool = True) -> Samples:
+    """Packed columns as users know them. Without `lists`, only blocks are taken apart."""
+    if isinstance(samples, list):
+        return samples
+    columns = packed.without_blocks(samples)
+    return map_leaves(_listed, columns) if lists else columns
+
+
+def _listed(leaf: Any) -> Any:
+    return list(leaf) if type(leaf) is Lists and not leaf.flat else leaf
 
 
 def split(samples: Samples) -> list[Any]:
@@ -196,6 +221,8 @@ def take(samples: Samples, rows: Indices | None = None) -> Samples:
                 map(copied, leaf if rows is None else map(leaf.__getitem__, rows.tolist()))
             )
             return stack_column(picked) if type(leaf) is Ragged else picked
+        if isinstance(leaf, PACKED):
+            return leaf.pick(np.arange(len(leaf)) if rows is None else rows)
         if not _is_column(leaf):
             return leaf
         if rows is not None:
@@ -266,11 +293,7 @@ def join(parts: Sequence[Samples], order: Indices | None = None) -> Samples:
         return parts[0]
 
     def arrange(column: Any) -> Any:
-        if order is None or not _is_column(column):
-            return column
-        if isinstance(column, list):
-            return type(column)(map(column.__getitem__, order.tolist()))
-        return column.take(order, axis=0, mode="clip")
+        return column if order is None or not _is_column(column) else packed.pick(column, order)
 
     columns = [part for part in parts if not isinstance(part, list)]
     if columns and len(columns) == len(parts):  # each is arranged while it is in the CPU's cache
@@ -281,12 +304,11 @@ def join(parts: Sequence[Samples], order: Indices | None = None) -> Samples:
 def _join_columns(*columns: Any) -> Any:
     if not _is_column(columns[0]):
         return columns[0]
-    if any(isinstance(column, list) for column in columns):
-        kind = Ragged if any(type(column) is Ragged for column in columns) else list
-        return kind(itertools.chain(*columns))
-    if len({column.shape[1:] for column in columns}) > 1:
+    kinds = set(map(type, columns))
+    arrays = all(issubclass(kind, np.ndarray) for kind in kinds)
+    if Ragged in kinds or (arrays and len({column.shape[1:] for column in columns}) > 1):
         return Ragged(itertools.chain(*columns))
-    return np.concatenate(columns)
+    return packed.concatenate(columns)
 
 
 def weigh(value: Any) -> int:

@@ -19,10 +19,13 @@ class Transform(ABC):
         level: What `apply` gets and returns: one sample ("samples") or a batch's "fields".
         random: Set it to False if `apply` never draws from the global generators of `random`,
             numpy or torch, to save seeding them. `rng()` works either way.
+        rowwise: Set it to True if `apply` draws no random numbers, and a row's result does not
+            depend on the other rows. Several batches are then made in one pass.
     """
 
     level: Literal["samples", "fields"] = "samples"
     random = True
+    rowwise = False
     # What built-in transforms promise or admit:
     _separable = False  # an error is one sample's, even at the level of fields
     _reads_only = False  # it never edits what it is given
@@ -97,6 +100,8 @@ class Stage:
 
     @property
     def random(self) -> bool:
+        if is_rowwise(self.function):
+            return False
         return not isinstance(self.function, Transform) or self.function.random
 
     @property
@@ -128,6 +133,20 @@ class Stage:
 
 
 _LEVELS = ("samples", "fields")
+
+
+def is_rowwise(part: Any) -> bool:
+    """Whether a dataset or function says so. A user's subclass of ours must say so itself."""
+    if getattr(part, "rowwise", False) is not True:
+        return False
+    if "rowwise" in getattr(part, "__dict__", ()):
+        return True
+    promiser = next((kind for kind in type(part).__mro__ if "rowwise" in vars(kind)), type(part))
+    return _is_ours(type(part)) or not _is_ours(promiser)
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("dataloader.")
 
 
 def apply(stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None) -> Samples:

@@ -7,9 +7,11 @@ import io
 import marshal
 import mmap
 import os
-import pickle
 import sys
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -20,11 +22,12 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.data.context import is_generator
-from dataloader.data.dataset import origin
+from dataloader.data.dataset import Pipeline, origin
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError
 from dataloader.execute.store import SharedStore, table_size
-from dataloader.plan.spec import Pipeline, Spec
+from dataloader.plan.spec import Spec
+from dataloader.transport import pickling
 from dataloader.transport.host import usable_memory
 from dataloader.transport.messages import Settings, log
 from dataloader.transport.shm.memory import address_of, aligned, map_file, reserve
@@ -45,33 +48,38 @@ class Contents(msgspec.Struct):
     store: Range  # for `dataset.cache()`: a hole in the file until it is used
 
 
-class Bundle:
+class FrozenPipeline:
     """It owns `fd`. The contents are at the file's end, followed by their length."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False
         end = os.fstat(fd).st_size - 8
         length = int.from_bytes(os.pread(fd, 8, end))
         self._contents = msgspec.msgpack.decode(os.pread(fd, length, end - length), type=Contents)
         self.spec, self.settings = self._contents.spec, self._contents.settings
 
     @classmethod
-    def freeze(cls, pipeline: Pipeline, settings: Settings) -> "Bundle":
+    def freeze(cls, pipeline: Pipeline, spec: Spec, settings: Settings) -> "FrozenPipeline":
         if settings.threads > 1 and not getattr(pipeline.source, "thread_safe", False):
-            name = pipeline.spec.name
-            log.warning("threads= is unused: %s is not a random dataset with thread_safe set", name)
-        values = {"source": pipeline.source, "recipe": pipeline.recipe, "order": pipeline.order}
+            log.warning(
+                "threads= is unused: %s is not a random dataset with thread_safe set", spec.name
+            )
+        # Apart, since each shard needs a fresh source, and the coordinator only the sampling.
+        verbs = replace(pipeline, source=None, sampling=None)
+        values = {"source": pipeline.source, "verbs": verbs, "sampling": pipeline.sampling}
         try:
             pickled = {name: _dump(value) for name, value in values.items()}
         except Exception as error:
-            raise ConfigError(_explain(pipeline, error)) from error
+            raise ConfigError(_explain(pipeline, spec, error)) from error
         size, places = 0, {}
         for name, part in pickled.items():
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-        store = aligned(size), aligned(size) + _store_size(pipeline)
+        store = aligned(size), aligned(size) + _store_size(pipeline, spec)
         contents = Contents(
-            pipeline.spec,
+            spec,
             settings,
             os.getcwdb(),
             path,
@@ -113,15 +121,16 @@ class Bundle:
 
     def load(self, part: str) -> tuple[Any, Sequence[Any]]:
         """A fresh copy of a part, and the random generators inside it."""
-        if part == "store":  # the one part that is shared
-            return SharedStore(self.fd, *self._contents.store, self.spec.identity["size"]), ()
         memory = map_file(self.fd, mmap.MAP_PRIVATE)
-        data, *buffers = (memory[start:stop] for start, stop in self._contents.parts[part])
-        unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
-        return unpickler.load(), unpickler.load()
+        value, generators = pickling.load([memory[a:b] for a, b in self._contents.parts[part]], 2)
+        return value, generators
 
     def close(self) -> None:
-        os.close(self.fd)
+        self._close()
+
+    def store(self) -> SharedStore:
+        """The memory of `dataset.cache()`, which unlike the parts is shared."""
+        return SharedStore(self.fd, *self._contents.store, self.spec.identity["size"])
 
 
 def _files(pipeline: Pipeline) -> list[bytes]:
@@ -141,27 +150,18 @@ def _files(pipeline: Pipeline) -> list[bytes]:
     return [name for name in names if os.path.exists(name)]
 
 
-def _store_size(pipeline: Pipeline) -> int:
-    if pipeline.recipe.cached is None:
+def _store_size(pipeline: Pipeline, spec: Spec) -> int:
+    if pipeline.cached is None:
         return 0
     memory = usable_memory()
-    limit = min(memory, pipeline.recipe.cache_limit or memory // 2)
-    return table_size(pipeline.spec.identity["size"]) + limit
+    limit = min(memory, pipeline.cache_limit or memory // 2)
+    return table_size(spec.identity["size"]) + limit
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        self.buffers: list[memoryview] = []
-        self.generators: list[Any] = []
-        buffers = self.buffers
-
-        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < SHARED_FROM:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        super().__init__(file, protocol=5, buffer_callback=keep_inside)
+    def __init__(self, generators: list[Any], file: io.BytesIO, **options: Any) -> None:
+        self.generators = generators
+        super().__init__(file, **options)
 
     def reducer_override(self, value: Any) -> Any:
         if is_generator(value):
@@ -179,10 +179,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _dump(value: Any) -> list[memoryview]:
-    pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(value)
-    pickler.dump(list(pickler.generators))  # one pickler: these are the very objects in `value`
-    return [file.getbuffer(), *pickler.buffers]
+    # The list fills as the value is pickled, and loads as the very objects that are in the value.
+    generators: list[Any] = []
+    return pickling.dump([value, generators], SHARED_FROM, partial(_Pickler, generators))
 
 
 def _place_in_file(array: Array) -> tuple[str, int] | None:
@@ -200,11 +199,11 @@ def _map_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> 
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
-def _explain(pipeline: Pipeline, error: Exception) -> str:
+def _explain(pipeline: Pipeline, spec: Spec, error: Exception) -> str:
     """Name the attribute that cannot be copied."""
-    suspects = {pipeline.spec.name: origin(pipeline.source)}
-    suspects |= {stage.name: stage.function for stage in pipeline.recipe.stages}
-    suspects[type(pipeline.order).__name__] = pipeline.order
+    suspects = {spec.name: origin(pipeline.source)}
+    suspects |= {stage.name: stage.function for stage in pipeline.stages}
+    suspects[type(pipeline.sampling).__name__] = pipeline.sampling
     path: list[str] = []
     while len(path) < 8 and (name := next((n for n, v in suspects.items() if _fails(v)), None)):
         path.append(name)

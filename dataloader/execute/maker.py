@@ -1,97 +1,128 @@
-"""Making one batch from its order: read, transform, stack; and find the sample when that fails."""
+"""Making batches from an order: read, transform, stack; and find the sample when that fails."""
 
+import math
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from dataloader.data import fields, stages
 from dataloader.data.batch import Fields, Indices
-from dataloader.data.context import Allocate, Key, Scope, is_generator
-from dataloader.data.dataset import Recipe, origin
+from dataloader.data.context import Key, Scope, is_generator
+from dataloader.data.dataset import Pipeline, origin
 from dataloader.data.failure import Failed, Failure, skippable
-from dataloader.data.fields import Samples
-from dataloader.data.stages import StageFailure
-from dataloader.data.timing import Stopwatch
+from dataloader.data.stages import StageFailure, is_rowwise
+from dataloader.errors import ConfigError
 from dataloader.execute.cache import Cache
+from dataloader.execute.frozen import FrozenPipeline
+from dataloader.execute.interface import Maker
 from dataloader.execute.rows import IndexRows, LaneRows, Rows, index_reader
-from dataloader.plan.interface import Order
-from dataloader.plan.spec import Spec
+from dataloader.plan.orders import Cut, Order, Piece, Scan, Scanned
+from dataloader.plan.signature import code_digest
 from dataloader.plan.stream.reader import Readers
 from dataloader.plan.stream.shards import Stream
+from dataloader.transport import codec
+from dataloader.transport.codec import Arena
+from dataloader.transport.messages import MAX_BYTES
 
-Load = Callable[[str], tuple[Any, Sequence[Any]]]  # a fresh copy of a part, and its generators
 NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
 
 
-class Made(NamedTuple):
-    fields: Fields
-    indices: Indices | None
-    size: int
-    pad: int
-    skipped: list[str]
-
-
-class Maker:
+class PipelineMaker(Maker):
     """A worker's copy of a pipeline."""
 
-    def __init__(self, spec: Spec, load: Load, threads: int = 1) -> None:
-        self.spec = spec
-        # Told what is about to be done and to which sample, in case that kills the process.
-        self.note: Callable[[str, int | None], None] = lambda text, index: None
-        self.watch = Stopwatch()  # its caller puts a new one here for each task
-        recipe: Recipe
-        recipe, owned = load("recipe")
-        self._stages, self._owned = recipe.stages, list(owned)
+    def __init__(self, frozen: FrozenPipeline) -> None:
+        super().__init__(spec := frozen.spec)
+        verbs: Pipeline
+        verbs, owned = frozen.load("verbs")
+        # A stream loads a fresh copy for each shard. This one does its imports before any fork.
+        self._dataset, datasets = frozen.load("source")
+        self._frozen, self._stages, self._owned = frozen, verbs.stages, list(owned)
+        self.code = code_digest(replace(verbs, source=self._dataset))
         self._random = any(stage.random for stage in self._stages)
+        parts = self._dataset, *(stage.function for stage in verbs.stages)
+        self._rowwise = all(map(is_rowwise, parts))
+        self._fuses = self._rowwise and spec.max_skipped is None and not spec.live
         self._cache = None
-        if recipe.cached is not None:
-            before, self._stages = self._stages[: recipe.cached], self._stages[recipe.cached :]
-            self._cache = Cache(load("store")[0], before, self._stages, self._owned)
+        if verbs.cached is not None:
+            before, self._stages = self._stages[: verbs.cached], self._stages[verbs.cached :]
+            self._cache = Cache(frozen.store(), before, self._stages, self._owned)
         self._opened = spec.lanes is not None
-        # Whether each row of a batch depends on its own sample alone, and on nothing random.
-        self.rowwise = False
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
         if spec.lanes:
-            load("source")  # its imports then happen once, before the workers are forked
-            sizes = load("order")[0]
-            stream = Stream(spec, sizes, lambda: load("source"), lambda t: self.note(t, None))
-            self.readers = Readers(stream)
+            sizes = frozen.load("sampling")[0]
+            stream = Stream(
+                spec, sizes, lambda: frozen.load("source"), lambda t: self.note(t, None)
+            )
+            self._readers = Readers(stream)
         else:
-            self._dataset, owned = load("source")
-            self._owned += owned
-            self._read = index_reader(self._dataset, threads)
-            self._random |= not self._dataset.thread_safe
-            parts = [self._dataset, *(stage.function for stage in recipe.stages)]
-            self.rowwise = spec.max_skipped is None and all(map(_is_rowwise, parts))
+            self._owned += datasets
+            self._read = index_reader(self._dataset, frozen.settings.threads)
+            self._random |= not (self._dataset.thread_safe or is_rowwise(self._dataset))
 
-    @property
-    def reading(self) -> str:
-        """The name of the stage that reads the dataset."""
-        return f"{self.spec.name}.next"
+    def at_once(self, order: Order, at: int) -> int:
+        """Most of a cheap batch's cost is the interpreter's, which is the same for any pass."""
+        return order.span.count - at if self._fuses and self._opened and not self._owned else 1
 
-    def make(
-        self,
-        order: Order,
-        allocate: Allocate,
-        carried: Sequence[Samples | None] = (),
-        careful: bool = False,
-    ) -> Made:
-        """Raises `Failed`. If `careful`, each sample is first noted and tried alone."""
-        cut = order.cut
+    def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         if not self._opened:
             self._open()
-        source: Rows
-        if self.spec.lanes:
-            source = LaneRows(self.readers, order, carried)
-            self.note("", None)
+        if count > 1:
+            with suppress(Failed, StageFailure):  # alone, each batch gets its own error
+                if self._write_run(order, at, count, arena):
+                    return count
+        cut = order.cut_at(at)
+        self._write_batch(self._rows(order, at, 1, cut), cut, arena, careful)
+        return 1
+
+    def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
+        """Samples that cannot be carried are left for the worker that needs them to read again."""
+        try:
+            if not scan.carry:
+                return self._readers.scan(scan.piece, until)
+            parts = self._readers.read(scan.piece)
+        except Failed as failed:
+            return Scanned(0, False, failure=failed.failure)
+        try:
+            data = codec.to_bytes(fields.unpack(fields.join(parts), lists=False))
+        except (TypeError, ValueError):
+            return Scanned(0, False)
+        # All the pieces of one batch must fit in one message.
+        share = (scan.piece.stop - scan.piece.start) / self.spec.batch_size
+        return Scanned(0, False, data if len(data) <= share * MAX_BYTES / 2 else None)
+
+    def _rows(self, order: Order, at: int, count: int, cut: Cut) -> Rows:
+        if not self.spec.lanes:
+            each = max(1, cut.count)
+            indices = np.frombuffer(order.indices, np.int64, count * each, at * each * 8)
+            return IndexRows(self.spec, self._read, cut, indices)
+        pieces = order.pieces_at(at)
+        if count > 1 and order.lane_stride == cut.count:  # the run is one stretch of its lane
+            (first,) = pieces
+            pieces = (Piece(first.epoch, first.lane, first.start, first.start + count * cut.count),)
         else:
-            source = IndexRows(self.spec, self._read, order)
-        key = (b"batch", self.spec.seed, cut.epoch, cut.start)
-        good, size = np.arange(max(cut.count, 1)), cut.count + cut.pad
+            pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
+        carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
+        rows = LaneRows(self._readers, cut, pieces, carried, copies=bool(self._stages))
+        self.note("", None)
+        return rows
+
+    def _write_run(self, order: Order, at: int, count: int, arena: Arena) -> bool:
+        """Several batches in one pass. False if the result cannot be cut into them."""
+        cut = order.cut_at(at)
+        source, rows = self._rows(order, at, count, cut), np.arange(count * cut.count)
+        columns = self._run(source, rows, Scope(self._key(cut), arena.allocate))
+        self._fuses = fields.has_rows(columns, len(rows))
+        if self._fuses:
+            _send(arena, [columns, source.indices(rows), cut.count, 0, []], count)
+        return self._fuses
+
+    def _write_batch(self, source: Rows, cut: Cut, arena: Arena, careful: bool) -> None:
+        key, good, size = self._key(cut), np.arange(max(cut.count, 1)), cut.count + cut.pad
         if careful:
             self._try_alone(source, good, key, noting=True)
             self.note(f"{source.name(good)} together", None)
@@ -100,19 +131,22 @@ class Maker:
             rows = good if len(good) == size else np.resize(good, size)
             had_torch, failure = "torch" in sys.modules, None
             try:
-                made = self._run(source, rows, Scope(key, allocate))
+                columns = self._run(source, rows, Scope(key, arena.allocate))
             except StageFailure as error:
                 failure = error  # handled outside, or it would be in every later traceback
             if not had_torch and "torch" in sys.modules:
                 continue  # it was imported just now, so it was neither seeded nor watched
             if failure is None:
-                pad = size - cut.count + len(skipped)
-                return Made(made, source.indices(rows), size, pad, skipped)
-            bad = self._blame(source, rows, key, failure)
+                pad = cut.pad + len(skipped)
+                return _send(arena, [columns, source.indices(rows), size, pad, skipped], 1)
+            bad = self._culprits(source, rows, key, failure)
             skipped += [text for row, text in bad.items() if row < cut.count]
             good = good[~np.isin(good, list(bad))]
             if not len(good):
                 good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
+
+    def _key(self, cut: Cut) -> Key:
+        return b"batch", self.spec.seed, cut.epoch, cut.start
 
     def _open(self) -> None:
         self.note(f"{self.spec.name}.open", None)
@@ -136,7 +170,10 @@ class Maker:
                 samples = self._cache.read(source, rows, scope.key, self.watch, self.reading)
             else:
                 samples = source.read(rows)
-                samples = fields.unshare(samples) if self._lends else samples
+                if self.spec.lanes:
+                    samples = fields.unpack(samples, lists=bool(self._stages))
+                elif self._lends:
+                    samples = fields.unshare(samples)
             self.watch.lap("cache" if self._cache else self.reading)
             samples = stages.apply(self._stages, samples, self.watch)
             try:
@@ -144,6 +181,11 @@ class Maker:
                 fields.refuse_ragged(columns)
             except Exception as error:
                 raise StageFailure("stacking") from error
+            if self._rowwise and scope.generator is not None:
+                raise StageFailure("rowwise") from ConfigError(
+                    "every part of this pipeline has rowwise = True, but one of them called "
+                    "dl.rng(). Remove rowwise from that one"
+                )
             self.watch.lap("stacking")
             return columns
 
@@ -164,7 +206,7 @@ class Maker:
                         break
         return failures
 
-    def _blame(
+    def _culprits(
         self, source: Rows, rows: Indices, key: Key, failure: StageFailure
     ) -> dict[int, str]:
         """The rows to skip, each with the reason. Raises `Failed` if they cannot be skipped."""
@@ -188,9 +230,21 @@ class Maker:
         return np.array([row])
 
 
-def _is_rowwise(part: Any) -> bool:
-    """Only built-in classes say so, and a subclass may do anything."""
-    return "_rowwise" in vars(type(part)) and bool(part._rowwise)
+def _send(arena: Arena, contents: list[Any], count: int) -> None:
+    try:
+        arena.write(contents, count)
+    except (TypeError, ValueError) as error:
+        name = next((name for name, leaf in fields.leaves(contents[0]) if _unsendable(leaf)), "")
+        message = f"field {name!r} cannot be sent to the trainer: {error}. Convert it with .map(f)"
+        raise Failed(Failure(message, stage="sending")) from error
+
+
+def _unsendable(value: Any) -> bool:
+    try:
+        Arena().write(value)
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def _report(failure: StageFailure, source: Rows, rows: Indices) -> Failure:

@@ -1,4 +1,4 @@
-"""The samples of one order, by their row in it, for both access policies."""
+"""The samples of one batch or run, by their row in it, for both access policies."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,17 +8,18 @@ import numpy as np
 
 from dataloader.data import fields
 from dataloader.data.batch import Indices
+from dataloader.data.context import set_row_epochs
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.stages import StageFailure
 from dataloader.errors import ConfigError
-from dataloader.plan.interface import Order, Piece
+from dataloader.plan.orders import Cut, Piece
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.reader import Readers
 
 
 class Rows(Protocol):
-    """Rows past the order's end are neighbouring samples, to stand in when all are skipped."""
+    """Rows past the end are neighbouring samples, to stand in when all are skipped."""
 
     def read(self, rows: Indices) -> Samples: ...
     def indices(self, rows: Indices) -> Indices | None: ...
@@ -46,17 +47,21 @@ def index_reader(dataset: Any, threads: int) -> Callable[[Indices], Samples]:
 
 
 class IndexRows:
-    def __init__(self, spec: Spec, read: Callable[[Indices], Samples], order: Order) -> None:
-        self._spec, self._read = spec, read
-        self._indices = np.frombuffer(order.indices, np.int64)
+    def __init__(
+        self, spec: Spec, read: Callable[[Indices], Samples], cut: Cut, indices: Indices
+    ) -> None:
+        self._spec, self._read, self._cut, self._indices = spec, read, cut, indices
 
     def indices(self, rows: Indices) -> Indices:
-        if (beyond := rows[0] - len(self._indices)) >= 0:
+        if (beyond := int(rows[0]) - len(self._indices)) >= 0:
             first = self._indices[-1] + 1 + beyond
             return np.full(len(rows), first % self._spec.identity["size"])
         return self._indices[rows]
 
     def read(self, rows: Indices) -> Samples:
+        cut, size = self._cut, self._spec.size
+        if size and cut.count and cut.start + cut.count > size:  # it runs on into the next epoch
+            set_row_epochs(cut.epoch + (cut.start + np.minimum(rows, cut.count - 1)) // size)
         try:
             return self._read(self.indices(rows))
         except Exception as error:
@@ -70,18 +75,33 @@ class IndexRows:
 
 
 class LaneRows:
-    def __init__(self, readers: Readers, order: Order, carried: Sequence[Samples | None]) -> None:
-        self._readers, self._cut, self._last = readers, order.cut, order.pieces[-1]
+    """`carried` has the samples of the first pieces, where other workers have read and sent them.
+
+    Unless it `copies`, what it gives may be the reader's own, and must not be changed.
+    """
+
+    def __init__(
+        self,
+        readers: Readers,
+        cut: Cut,
+        pieces: Sequence[Piece],
+        carried: Sequence[Samples | None],
+        copies: bool,
+    ) -> None:
+        self._readers, self._cut, self._last, self._copies = readers, cut, pieces[-1], copies
         parts = []
-        for piece, sent in zip(order.pieces[:-1], carried, strict=True):
+        for piece, sent in zip(pieces, carried, strict=False):
             parts += readers.reread(piece) if sent is None else [sent]
-        parts += readers.read(self._last)
+        for piece in pieces[len(carried) :]:
+            parts += readers.read(piece)
+        if carried:
+            parts = [fields.unpack(part, lists=False) for part in parts]
         try:
             self._samples = fields.join(parts)
         except ValueError as error:
             raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
         self._count = fields.count(self._samples)
-        if self._count != sum(piece.stop - piece.start for piece in order.pieces):
+        if self._count != sum(piece.stop - piece.start for piece in pieces):
             message = "a stream was shorter on a second reading; set repeatable = False on it"
             raise Failed(Failure(message))
 
@@ -95,12 +115,11 @@ class LaneRows:
                 and rows[-1] == self._count - 1
                 and (np.diff(rows) == 1).all()
             )
+            if whole and not self._copies:
+                return self._samples
             return fields.take(self._samples, None if whole else rows)
-        last = self._last
-        for at in (last.stop + beyond, max(0, last.start - 1 - beyond)):
-            if parts := self._readers.read(Piece(last.epoch, last.lane, at, at + 1)):
-                break
-        return fields.take(parts[0], np.zeros(len(rows), np.int64))
+        found = (self._readers.read(piece) for piece in self._readers.near(self._last, beyond))
+        return fields.take(next(filter(None, found))[0], np.zeros(len(rows), np.int64))
 
     def name(self, rows: Indices) -> str:
         first = f"position {self._cut.start + rows[0]} of epoch {self._cut.epoch}"

@@ -7,7 +7,6 @@ before its slot points to it, and never changes, so a worker killed midway only 
 import fcntl
 import mmap
 import os
-import pickle
 import struct
 from contextlib import suppress
 from itertools import accumulate
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.transport import pickling
 from dataloader.transport.shm.memory import aligned, map_file
 
 LOCK_TRIES = 100  # its holder may be frozen, and a sample can as well be kept next time
@@ -37,19 +37,15 @@ class SharedStore:
         (count,) = struct.unpack_from("<Q", self._memory, at)
         sizes = struct.unpack_from(f"<{count}Q", self._memory, at + 8)
         starts = accumulate(map(aligned, sizes), initial=at + aligned(8 + 8 * count))
-        data, *buffers = (
-            self._memory[s : s + size] for size, s in zip(sizes, starts, strict=False)
-        )
-        return pickle.loads(data, buffers=buffers)
+        parts = [self._memory[s : s + size] for size, s in zip(sizes, starts, strict=False)]
+        return pickling.load(parts)[0]
 
     def put(self, index: int, sample: Any) -> None:
         if self._slots[index]:
             return
-        buffers: list[pickle.PickleBuffer] = []
         # Whatever goes wrong, the sample is only computed again.
         with suppress(Exception):
-            data = pickle.dumps(sample, protocol=5, buffer_callback=buffers.append)
-            parts = [memoryview(data), *(buffer.raw() for buffer in buffers)]
+            parts = pickling.dump([sample])
             head = struct.pack(f"<{1 + len(parts)}Q", len(parts), *map(len, parts))
             parts.insert(0, memoryview(head))
             *offsets, size = accumulate((aligned(len(part)) for part in parts), initial=0)

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from dataloader.errors import ConfigError
+from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
-from dataloader.plan.steps import Count, Position
 
 VERSION = 1
 

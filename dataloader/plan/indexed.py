@@ -1,6 +1,5 @@
-"""Planners turn a cut into an order, or say what must be found out first. They do no I/O."""
+"""The plan for a random dataset: a batch is a slice of the sampler's indices."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,62 +9,69 @@ import numpy as np
 from dataloader.data.batch import Indices
 from dataloader.data.context import Scope
 from dataloader.data.failure import Failure
-from dataloader.plan.interface import Need, Order, Plan, Sample
+from dataloader.plan.interface import Answer, Needed, Plan, no_such_batch
+from dataloader.plan.orders import MAX_INDICES, Cut, Need, Order, Sample, cut_of
 from dataloader.plan.samplers import Sampler, SeekableSampler
+from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
-from dataloader.plan.steps import Cut
 
 BLOCK = 1 << 14  # indices computed at once: under a millisecond, and they stay in the CPU's cache
 
 
-class Planner(ABC):
-    @abstractmethod
-    def plan(self, cut: Cut, ahead: int = 0) -> Plan:
-        """`ahead` is how many samples after this cut will be wanted soon."""
-
-    @abstractmethod
-    def learn(self, need: Need, answer: Any) -> None:
-        """Take the answer to a need that `plan` gave."""
-
-    @abstractmethod
-    def retry(self, epoch: int) -> None:
-        """Drop the failures learnt in an epoch, since they may have been passing ones."""
-
-    @abstractmethod
-    def forget(self, epoch: int) -> bool:
-        """Drop what was learnt of an epoch, and say whether there was anything."""
-
-
-class IndexPlanner(Planner):
-    """For random datasets. Without a seekable sampler, it asks for each epoch's indices."""
+class IndexedPlan(Plan):
+    """Without a seekable sampler, it needs each epoch's indices in full."""
 
     def __init__(self, spec: Spec, sampler: SeekableSampler | None) -> None:
+        super().__init__()
         assert spec.size is not None
         self._spec, self._size, self._sampler = spec, spec.size, sampler
-        self._epochs: dict[int, Indices | Failure | None] = {}
         self._block = lru_cache(maxsize=256)(self._compute_block)
 
-    def plan(self, cut: Cut, ahead: int = 0) -> Plan:
-        epoch, start, left = cut.epoch, cut.start, cut.count
-        if left == 0:
-            start, left = self._size - 1, 1
-        if not 0 <= start <= self._size - (1 if self._spec.repeat else left):
-            return Failure(f"{cut} is outside an epoch of {self._size} samples", service=True)
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+        size, batch_size = self._size, self._spec.batch_size
+        if numbers.start >= share.end(size, batch_size):
+            return no_such_batch(share, numbers.start)
+        start = share.start(numbers.start, batch_size)
+        if self._spec.repeat:
+            cut = Cut(share.epoch + start // size, start % size, batch_size)
+        else:
+            cut = cut_of(share, start, batch_size, size)
+        # A run has only batches that lie wholly inside the epoch. Any other goes alone.
+        stride = numbers.step * share.world_size * batch_size
+        inside = min((size - start - batch_size) // stride + 1, MAX_INDICES // batch_size)
+        numbers = numbers[: max(1, inside)]
+        if not cut.count:
+            slices = [(size - 1, 1)]
+        elif stride == batch_size:
+            slices = [(cut.start, cut.count * len(numbers))]
+        else:
+            slices = [(cut.start + at * stride, cut.count) for at in range(len(numbers))]
+        indices = self._indices(share, cut.epoch, slices)
+        if not isinstance(indices, bytes):
+            return indices
+        return [Order(Span.of(share, numbers), None, cut, stride * (len(numbers) > 1), indices)]
+
+    def _indices(
+        self, share: Share, epoch: int, slices: list[tuple[int, int]]
+    ) -> bytes | Needed | Failure:
+        """The indices in these (start, count) slices. The last may run on into later epochs."""
         parts = []
-        while left:
-            if self._sampler:
-                part = self._block(epoch, start // BLOCK)[start % BLOCK :][:left]
-            elif (indices := self._epochs.setdefault(epoch, None)) is None:
-                return [Sample(epoch)]
-            elif isinstance(indices, Failure):
-                return indices
-            else:
-                part = indices[start : min(start + left, self._size)]
-            parts.append(part.tobytes())
-            start, left = start + len(part), left - len(part)
-            if start == self._size:
-                epoch, start = epoch + 1, 0
-        return Order(cut, b"".join(parts))
+        for start, left in slices:
+            while left:
+                if self._sampler:
+                    part = self._block(epoch, start // BLOCK)[start % BLOCK :][:left]
+                else:
+                    self.learnt.use(epoch, share)
+                    if (indices := self.learnt.setdefault(epoch, None)) is None:
+                        return Needed([Sample(epoch)])
+                    if isinstance(indices, Failure):
+                        return indices
+                    part = indices[start : min(start + left, self._size)]
+                parts.append(part.tobytes())
+                start, left = start + len(part), left - len(part)
+                if start == self._size:
+                    epoch, start = epoch + 1, 0
+        return b"".join(parts)
 
     def _compute_block(self, epoch: int, block: int) -> Indices:
         assert self._sampler
@@ -73,17 +79,13 @@ class IndexPlanner(Planner):
 
     def learn(self, need: Need, answer: Indices | Failure) -> None:
         assert isinstance(need, Sample)
-        if need.epoch in self._epochs:
-            self._epochs[need.epoch] = answer
+        if need.epoch in self.learnt:
+            self.learnt[need.epoch] = answer
 
-    def retry(self, epoch: int) -> None:
-        if isinstance(self._epochs.get(epoch), Failure):
-            self.forget(epoch)
-
-    def forget(self, epoch: int) -> bool:
-        known = epoch in self._epochs
-        self._epochs.pop(epoch, None)
-        return known
+    def retry(self, share: Share) -> None:
+        for epoch in self.learnt.used_by(share):
+            if isinstance(self.learnt[epoch], Failure):
+                del self.learnt[epoch]
 
 
 def run_sampler(

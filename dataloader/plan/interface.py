@@ -1,57 +1,85 @@
-"""What a planner answers when asked for a cut, and what comes back from making it."""
+"""What the engine asks of a plan. It schedules ranges of batch numbers, and knows no more."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from dataloader.data.failure import Failure
-from dataloader.plan.steps import Cut
+from dataloader.plan.orders import Need, Order
+from dataloader.plan.shares import Share
 
-
-class Piece(msgspec.Struct, frozen=True, array_like=True):
-    """Samples `start` to `stop` of one lane."""
-
-    epoch: int
-    lane: int
-    start: int
-    stop: int
-
-
-class Order(msgspec.Struct, array_like=True):
-    """How to make a batch: from sample indices, or from pieces of a stream's lanes."""
-
-    cut: Cut
-    indices: bytes = b""  # little-endian int64
-    pieces: tuple[Piece, ...] = ()
-    carried: tuple[bytes | None, ...] = ()  # the first pieces' samples, read by other workers
-
-
-class Scan(msgspec.Struct, frozen=True, array_like=True):
-    """Read a piece to learn whether it exists, and if `carry`, send its samples back."""
-
-    piece: Piece
-    carry: bool = False
-
-
-class Scanned(msgspec.Struct, array_like=True):
-    """The lane has at least `have` samples; exactly so many if `ended`, or a `failure` follows."""
-
-    have: int
-    ended: bool
-    carried: bytes | None = None
-    failure: Failure | None = None
-
-
-class Sample(msgspec.Struct, frozen=True):
-    """Run the user's sampler for an epoch."""
-
-    epoch: int
+T = TypeVar("T")
 
 
 class Length(msgspec.Struct, array_like=True, tag=True):
-    """The epoch has this many samples, too few for a cut that was asked for."""
+    """The epoch has this many samples, too few for a batch that was asked for."""
 
     epoch: int
     samples: int
 
 
-Need = Scan | Sample
-Plan = Order | Length | Failure | list[Need]
+class Needed(NamedTuple):
+    """What must be found out first."""
+
+    needs: list[Need]
+
+
+Answer = list[Order] | Length | Failure | Needed
+
+
+class Affinities(NamedTuple):
+    """How a plan's orders are tied to workers, which keep something open for each affinity."""
+
+    in_use: int = 0  # at one time; 0 if any worker is as good as another
+    exclusive: bool = False  # only one worker can ever serve each, and it must keep to the order
+    cheap_to_share: bool = True  # two workers can take turns without each doing all the reading
+    cheap_to_move: bool = True  # a new worker can start in the middle
+
+
+class Plan(ABC):
+    affinities = Affinities()
+
+    def __init__(self) -> None:
+        self.learnt: Learnt[Any] = Learnt()
+
+    @abstractmethod
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+        """Orders for the first of these batches, and for as many of the next as is convenient.
+
+        `ahead` is how many of the share's batches will be wanted soon.
+        """
+
+    def learn(self, need: Need, answer: Any) -> None:  # noqa: B027
+        """Take the answer to one of its needs."""
+
+    def retry(self, share: Share) -> None:  # noqa: B027
+        """Drop the failures learnt for a share, since they may have been passing ones."""
+
+
+class Learnt(dict[int, T]):
+    """What a plan has found out, by epoch. It is kept while batches that use it are wanted.
+
+    With `repeat`, an epoch's last batches use the start of the next.
+    """
+
+    def __init__(self) -> None:
+        self._first_user: dict[int, int] = {}
+
+    def use(self, epoch: int, share: Share) -> None:
+        self._first_user[epoch] = min(share.epoch, self._first_user.get(epoch, epoch))
+
+    def used_by(self, share: Share) -> list[int]:
+        return [epoch for epoch in self if self._first_user[epoch] <= share.epoch <= epoch]
+
+    def keep(self, wanted: Collection[int]) -> None:
+        """Drop all that the shares of these epochs do not use."""
+        for epoch, first in list(self._first_user.items()):
+            if epoch not in wanted and not any(first <= each < epoch for each in wanted):
+                self.pop(epoch, None)
+                del self._first_user[epoch]
+
+
+def no_such_batch(share: Share, number: int) -> Failure:
+    return Failure(f"{share} has no batch {number} in this pipeline", service=True)

@@ -19,7 +19,7 @@ _LISTED = "USTO"
 class Arrays(RandomDataset):
     """One field per keyword, each an array, a memory map or the path of a `.npy` file."""
 
-    thread_safe = True
+    thread_safe = rowwise = True
 
     def __init__(self, **fields: Any) -> None:
         self.fields = {name: _column(name, value) for name, value in fields.items()}
@@ -30,10 +30,6 @@ class Arrays(RandomDataset):
                 f"got the lengths {lengths}"
             )
         self._size = max(lengths.values())
-
-    @property
-    def _rowwise(self) -> bool:
-        return not any(column.dtype.kind in _LISTED for column in self.fields.values())
 
     def size(self) -> int:
         return self._size

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from dataloader.data.fields import map_leaves
+from dataloader.data.columns import Lists, offsets_of, part
+from dataloader.data.fields import unpack
 from dataloader.errors import require
 
 EXACT = 2**53  # float64 holds every integer up to here
@@ -79,6 +79,7 @@ class Rule:
     """What is settled for a whole dataset, so that its fields have one type in every batch."""
 
     fill: Mapping[str, Any]
+    offsets: bool = False  # list columns are to arrive as values and offsets
     widened: set[str] = field(default_factory=set)  # integers and booleans with a null somewhere
 
     def convert(self, array: Any, name: str) -> Any:
@@ -90,13 +91,17 @@ class Rule:
 
     def _lists(self, array: Any, name: str) -> Any:
         items, size = self.convert(_items(array), name), len(array)
+        items = unpack({name: items})[name]  # type: ignore[call-overload]
         if arrow().types.is_fixed_size_list(array.type):
             width = array.type.list_size
             if isinstance(items, np.ndarray):
                 return items.reshape(size, width, *items.shape[1:])
             return [part(items, row * width, (row + 1) * width) for row in range(size)]
         lengths = array.value_lengths().fill_null(0).to_numpy()
-        rows = [part(items, *span) for span in pairwise([0, *np.cumsum(lengths).tolist()])]
+        lists = Lists(items, offsets_of(lengths), self.offsets)
+        if self.offsets or (isinstance(items, np.ndarray) and not array.null_count):
+            return lists
+        rows = list(lists)
         if array.null_count:
             for row in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
                 rows[row] = None
@@ -124,9 +129,3 @@ class Rule:
         values = array.to_numpy(zero_copy_only=False)
         values.flags.writeable = False  # so that the loader need not copy it
         return values
-
-
-def part(column: Any, start: int, stop: int) -> Any:
-    if type(column) is dict:
-        return map_leaves(lambda leaf: leaf[start:stop], column)
-    return column[start:stop]

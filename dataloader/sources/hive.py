@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import numpy as np
@@ -32,6 +32,7 @@ class Hive(Table):
         filters: Conditions that rows must meet, as in `[("year", ">=", 2024)]`.
         types: Types to cast columns to, as in `{"price": "float32"}`.
         fill: Values for nulls, as in `{"age": -1}`.
+        lists: "offsets" gives a list column as its `values` and `offsets`, and not as a list.
     """
 
     _groups: Any  # each shard's file and group
@@ -44,7 +45,10 @@ class Hive(Table):
         *,
         types: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
+        lists: Literal["rows", "offsets"] = "rows",
     ) -> None:
+        if lists not in ("rows", "offsets"):
+            raise ConfigError(f'lists must be "rows" or "offsets", got {lists!r}')
         self._filters, paths = parse(filters), expand(root)
         self._depth = _depth(root)
         partitions = _partitions(paths, [self._folders(path) for path in paths])
@@ -54,6 +58,7 @@ class Hive(Table):
             kept = passing(self._filters, partitions, len(paths)).to_pylist()
             paths = [path for path, keep in zip(paths, kept, strict=True) if keep]
         super().__init__(paths, columns, types, fill)
+        self._rule.offsets = lists == "offsets"
         self._token = uuid.uuid4()  # keeps cached footers from outliving the files they describe
         sizes, suspects = self._survey() if paths else ([], [])
         if paths and not self._keys.keys() >= set(self._tested):

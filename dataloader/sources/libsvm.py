@@ -34,7 +34,7 @@ class LibSVM(RandomDataset):
         zero_based: Whether indices start at 0 or at 1. By default at 1, unless a 0 occurs.
     """
 
-    thread_safe = _rowwise = True
+    thread_safe = rowwise = True
 
     def __init__(
         self, path: Paths, features: int | None = None, zero_based: bool | None = None

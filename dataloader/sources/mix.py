@@ -74,14 +74,15 @@ class Source:
     def __init__(self, name: str, dataset: Any) -> None:
         if isinstance(dataset, dict) and "type" in dataset:
             dataset = create(dataset["type"], **{k: v for k, v in dataset.items() if k != "type"})
-        self.dataset, recipe = unwrap(dataset)
+        pipeline = unwrap(dataset)
+        self.dataset = pipeline.source
         if not isinstance(self.dataset, RandomDataset):
             raise ConfigError(f"mix takes random datasets, but {name!r} is a stream")
-        if recipe.max_skipped is not None:
+        if pipeline.max_skipped is not None:
             raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
-        if recipe.cached is not None:
+        if pipeline.cached is not None:
             raise ConfigError(f"a mix's sources have no cache; leave .cache() out of {name!r}")
-        self.name, self.stages = name, recipe.stages
+        self.name, self.stages = name, pipeline.stages
         self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
 
     def fingerprint(self) -> str:
@@ -132,7 +133,12 @@ class Mix(RandomDataset):
 
     def next(self, indices: Indices, /) -> Samples:
         rows = checked(indices, self._size)
-        seed, epochs = self._when(rows)
+        seed, epoch = context.current_pass()
+        if (epoch + len(rows) + 1) * self._size >= 2**63:
+            raise ConfigError(
+                f"a mix of {self._size} samples has no epoch {epoch}; use a lower one"
+            )
+        epochs = context.row_epochs(len(rows))
         periods, places = np.divmod(epochs * self._size + rows, len(self._owners))
         owners, parts = self._owners[places], []
         for number in np.unique(owners).tolist():
@@ -141,21 +147,12 @@ class Mix(RandomDataset):
             key = (b"mix", seed, number)
             shuffled = self._shuffle and source.size > 1
             own = _shuffled(key, source.size, turns) if shuffled else turns % source.size
+            context.set_row_epochs(epochs[here])  # the source may be a mix too
             parts.append(source.read(own))
+        context.set_row_epochs(epochs)
         if not parts:
             return []
         return fields.take(fields.join(parts), owners.argsort(kind="stable").argsort())
-
-    def _when(self, rows: Indices) -> tuple[int, Indices | int]:
-        """The loader's seed, and each row's epoch."""
-        purpose, seed, epoch, start = context.current_key()
-        left = self._size - start
-        if purpose != b"batch" or not 0 < left < len(rows):
-            return seed, epoch
-        # Rows past the epoch's end are padding or, with repeat=True, the start of the next.
-        if np.array_equal(rows, np.resize(rows[:left], len(rows))):
-            return seed, epoch
-        return seed, epoch + (start + np.arange(len(rows))) // self._size
 
 
 def _shuffled(key: context.Key, size: int, turns: Indices) -> Indices:

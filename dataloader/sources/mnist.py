@@ -43,7 +43,7 @@ class MNIST(RandomDataset):
         checksums: The SHA-256 of each file once unpacked, since copies are compressed differently.
     """
 
-    thread_safe = _rowwise = True
+    thread_safe = rowwise = True
     mirrors: ClassVar[Sequence[str]] = (
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         "https://storage.googleapis.com/cvdf-datasets/mnist/",

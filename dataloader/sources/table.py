@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.batch import Fields
-from dataloader.data.dataset import StreamDataset
+from dataloader.data.columns import part, with_blocks
+from dataloader.data.dataset import PackedStream
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError, Error, nearest
-from dataloader.sources.columns import Rule, arrow, has_no_null, leaves, part
+from dataloader.sources.columns import Rule, arrow, has_no_null, leaves
 
 Blocks = Generator[Any, None, None]  # Arrow tables
 
 
-class Table(StreamDataset):
+class Table(PackedStream):
     """A subclass surveys its files, calls `_settle`, and writes `_blocks` and `_place`."""
+
+    rowwise = True
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Table(StreamDataset):
     def skip(self, count: int) -> None:
         self._opened().at += count
 
-    def next(self, count: int, /) -> Fields | None:
+    def next_packed(self, count: int, /) -> Fields | None:
         cursor = self._opened()
         while cursor.at >= cursor.stop:
             cursor.fields = {}
@@ -119,7 +122,7 @@ class Table(StreamDataset):
                 return None
             cursor.start, cursor.stop = cursor.stop, cursor.stop + block.num_rows
             if cursor.at < cursor.stop:
-                cursor.fields = self._convert(block, cursor.shard)
+                cursor.fields = with_blocks(self._convert(block, cursor.shard))
         start, cursor.at = cursor.at - cursor.start, min(cursor.at + count, cursor.stop)
         stop = cursor.at - cursor.start
         return {name: part(values, start, stop) for name, values in cursor.fields.items()}

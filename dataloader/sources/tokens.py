@@ -27,7 +27,7 @@ class Tokens(RandomDataset):
         dtype: The type of the ids in a raw file, uint16 unless given. A `.npy` file has its own.
     """
 
-    thread_safe = _rowwise = True
+    thread_safe = rowwise = True
 
     def __init__(self, paths: Paths, length: int, dtype: DTypeLike | None = None) -> None:
         self.length = whole("length", length, 1)

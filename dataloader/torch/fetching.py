@@ -1,6 +1,5 @@
 """Running torch's own fetchers, in a worker or in the trainer."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,7 +37,8 @@ class Fetcher:
         self._job, self.epoch = job, epoch
         self._allocate: Allocate = np.empty
         self._turn = 0  # an iterable dataset's next
-        self.first = b""  # a digest of its first batch, in a worker
+        self.first = b""  # a digest of its first batch
+        self.replayed = False  # it has passed over batches that were given before
         resumed = job.iterable and epoch == job.start.epoch and job.start.states[slot]
         own, iterator, ended = resumed or (None, None, False)
         if own is not None:
@@ -61,6 +61,7 @@ class Fetcher:
         self._allocate = np.empty
         # These were delivered by a worker that has died, or before a checkpoint.
         while self._turn < request.number:
+            self.replayed = True
             with suppress(Exception):
                 self._next(request.indices)
         self._allocate = allocate
@@ -68,7 +69,7 @@ class Fetcher:
 
     def _next(self, indices: Any) -> Any:
         self._turn += 1
-        wanted = self._job.workers and not self.first
+        wanted = not self.first
         self.first = self.first or b"no batch"
         try:
             batch = self._torch.fetch(indices)
@@ -76,11 +77,7 @@ class Fetcher:
             self._torch.ended = True
             raise
         if wanted:
-            data, beside = pickling.dump(batch)
-            digest = hashlib.blake2b(data, digest_size=16)
-            for array in beside:
-                digest.update(array.data)
-            self.first = digest.digest()
+            self.first = pickling.digest(batch) or self.first
         return batch
 
     def _collate(self, samples: Any) -> Any:
@@ -97,3 +94,11 @@ class Fetcher:
         own = dataset.state_dict() if is_stateful(dataset) else None
         inner = iterator.state_dict() if iterator is not dataset and is_stateful(iterator) else None
         return None if own is None and inner is None else (own, inner, self._torch.ended)
+
+
+def not_replayable(who: str, dataset: Any, cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{who} had to read {type(dataset).__name__} again after {cause}, and its first batch was "
+        "different, so going on would lose or repeat samples. To recover, __iter__ must give the "
+        "same samples for the same seed"
+    )

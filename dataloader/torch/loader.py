@@ -1,18 +1,21 @@
 """The drop-in: torch's arguments and attributes, our iterators, and checkpoints."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch.utils import data
 
-from dataloader.data.context import generators_kept
+from dataloader.data.context import keeping_generators
 from dataloader.torch import progress as saved
-from dataloader.torch.iterators import Automatic, Inline, Iterator, Parallel
+from dataloader.torch.iterators import Giver, Inline, Iterator, Place
+from dataloader.torch.parallel import Automatic, Parallel
 from dataloader.torch.progress import Progress
-from dataloader.torch.service import Service
+from dataloader.torch.service import PrivateService
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -63,8 +66,8 @@ class DataLoader(data.DataLoader[T_co]):
         )
         if prefetch_factor is None and self.prefetch_factor:
             self.prefetch_factor = Automatic(self.prefetch_factor)
-        self._idle: list[Service] = []  # coordinators between epochs
-        self._progress: Progress | None = None  # the newest iterator's
+        self._idle: list[PrivateService] = []  # coordinators between epochs
+        self._place: Place | None = None  # the newest iterator's
         self._restored: Progress | None = None  # until a batch is wanted
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,11 +92,11 @@ class DataLoader(data.DataLoader[T_co]):
         if progress is None:
             start.seed, start.epoch = (
                 iterator._base_seed,
-                0 if first else iterator.progress.epoch + 1,
+                0 if first else iterator.place.progress.epoch + 1,
             )
         iterator._base_seed = start.seed
         iterator.begin(self, start)
-        self._progress, self._iterator = start, iterator if self.persistent_workers else None
+        self._place, self._iterator = iterator.place, iterator if self.persistent_workers else None
         return iterator  # type: ignore[no-any-return]
 
     def _get_iterator(self) -> Iterator:
@@ -106,26 +109,24 @@ class DataLoader(data.DataLoader[T_co]):
         if progress.sampler is not None:
             next(filter(saved.is_stateful, saved.samplers(self))).load_state_dict(progress.sampler)
 
-    def _resume(self) -> tuple[Iterator, bool]:
-        """An iterator from the restored state, and whether it is the rest of an epoch."""
-        progress, self._restored = self._restored, None
-        if progress is None:
-            return self._begin(), False
-        self._iterator = None
-        if not progress.finished:
-            # An iterable dataset without workers goes on drawing from the trainer's generators.
-            inline = not self.num_workers and isinstance(self.dataset, data.IterableDataset)
-            with nullcontext() if inline else generators_kept():
-                iterator = self._begin(progress)
-                if not self.num_workers and not inline:
-                    iterator.peek()
-            return iterator, bool(iterator._num_yielded)
-        if self.persistent_workers and progress.epoch >= 0:  # they would have drawn no new seed
-            with generators_kept():
-                self._iterator = kept = self._get_iterator()
-            kept.progress, kept._base_seed = progress, progress.seed
-        saved.set_generators(self, progress)
-        return self._begin(), False
+    def _resume(self, progress: Progress) -> Iterator:
+        """An iterator that goes on from a state. It can be called again if it is interrupted."""
+        self._iterator, progress = None, progress.copy()
+        if progress.finished:
+            if self.persistent_workers and progress.epoch >= 0:  # they would have drawn no new seed
+                self._iterator = kept = keeping_generators(self._get_iterator)
+                kept.place, kept._base_seed = Place(progress), progress.seed
+            saved.set_generators(self, progress)
+            return self._begin()
+        if not self.num_workers and isinstance(self.dataset, data.IterableDataset):
+            return self._begin(progress)  # it goes on drawing from the trainer's generators
+        return keeping_generators(partial(self._begin_drawn, progress))
+
+    def _begin_drawn(self, progress: Progress) -> Iterator:
+        iterator = self._begin(progress)
+        if not self.num_workers:
+            iterator.draw(progress.delivered)  # now, while the saved generators are in place
+        return iterator
 
     def _identity(self) -> dict[str, Any]:
         identity = {"batch_size": self.batch_size, "drop_last": self.drop_last}
@@ -140,7 +141,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the newest iterator gave."""
-        progress = self._restored or self._progress
+        progress = self._restored or (self._place.progress if self._place else None)
         if not self._restored and (progress is None or progress.finished):
             seed, epoch = (progress.seed, progress.epoch) if progress else (0, -1)
             progress = replace(saved.snapshot(self), seed=seed, epoch=epoch, finished=True)
@@ -161,12 +162,14 @@ class DataLoader(data.DataLoader[T_co]):
                 torch.set_rng_state(self._restored.shuffler.cpu())
 
 
-class _Resumed:
+class _Resumed(Giver):
     """Starts at the first `next`: Lightning calls `set_epoch` after `iter`, and `iter` twice."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
-        self._iterator: Iterator | None = None
+        self._loader, self._lock = loader, threading.RLock()
+        self._first: Iterator | None = None
+        self._iterator: Iterator | None = None  # that, or the next epoch's if it had no batch left
+        self._undo: tuple[Progress, Place | None] | None = None  # for a start that was interrupted
 
     def __iter__(self) -> Self:
         return self
@@ -174,11 +177,30 @@ class _Resumed:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> Any:
-        if self._iterator is None:
-            self._iterator, partial = self._loader._resume()
-            if partial:
-                with suppress(StopIteration):
-                    return next(self._iterator)
-                self._iterator = self._loader._begin()  # the state was taken after the last batch
-        return next(self._iterator)
+    def _source(self) -> Iterator:
+        loader = self._loader
+        with self._lock:
+            if self._first is None:
+                restored = loader._restored
+                first = self._start(
+                    partial(loader._resume, restored) if restored else loader._begin
+                )
+                self._first, self._undo, loader._restored = first, None, None
+            if self._iterator is None:
+                # A state taken after an epoch's last batch resumes at the next epoch.
+                ended = self._undo or (
+                    self._first.place.progress.count() and not self._first.has_next()
+                )
+                self._iterator = self._start(loader._begin) if ended else self._first
+        return self._iterator
+
+    def _start(self, begin: Callable[[], Iterator]) -> Iterator:
+        """Starting an epoch draws random numbers, so a second attempt first takes those back."""
+        if self._undo:
+            before, place = self._undo
+            saved.set_globals(before.globals)
+            saved.set_generators(self._loader, before)
+            if self._first and place:
+                self._first.place = place
+        self._undo = saved.snapshot(self._loader), self._first.place if self._first else None
+        return begin()

@@ -3,7 +3,6 @@
 import random
 import reprlib
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,13 +13,15 @@ from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker
 
 from dataloader.data.context import Allocate
-from dataloader.execute.maker import Made, Maker
-from dataloader.plan.interface import Order
+from dataloader.execute.interface import Maker
+from dataloader.plan.orders import Order
+from dataloader.plan.shares import Share
 from dataloader.plan.spec import Spec
 from dataloader.torch import pickling
 from dataloader.torch.fetching import Fetcher, Job
 from dataloader.torch.progress import get_globals, set_globals
-from dataloader.torch.requests import NOTE, Request, Requests
+from dataloader.torch.requests import Request, Requests
+from dataloader.transport.codec import Arena
 
 
 class Reply(NamedTuple):
@@ -31,7 +32,8 @@ class Reply(NamedTuple):
 
 class TorchMaker(Maker):
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.rowwise = spec, False
+        super().__init__(spec)
+        self._share: Share | None = None  # of the last request
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None
         self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
@@ -53,28 +55,29 @@ class TorchMaker(Maker):
         except Exception:
             self._broken = self._wrap()
 
-    def make(
-        self, order: Order, allocate: Allocate, carried: Sequence[Any] = (), careful: bool = False
-    ) -> Made:
-        request = None
+    def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
+        share, reply = order.span.share, Reply()
         try:
-            if written := self._requests.read(order.cut.start):  # else it is no longer wanted
-                request = Request(*written)
-            if request and careful:
-                what = "" if self._job.iterable else f", indices {reprlib.repr(request.indices)}"
-                self.note(f"batch {request.number}{what}", None)
-            data, beside = pickling.dump(tuple(self._reply(request, allocate) if request else ()))
+            if request := self._requests.get(share, order.span.numbers[at]):
+                if careful:
+                    what = (
+                        "" if self._job.iterable else f", indices {reprlib.repr(request.indices)}"
+                    )
+                    self.note(f"batch {request.number}{what}", None)
+                if share != self._share:  # a new epoch
+                    self._share, self._fetcher, self._sent = share, None, range(0)
+                reply = self._reply(request, arena.allocate)
+            parts = pickling.dump(tuple(reply))
         except Exception:
-            data, beside = pickling.dump((self._wrap(),))
-        made: Any = [data, beside, self._fetcher.first if self._fetcher else b""]
+            parts = pickling.dump((self._wrap(),))
         sys.stdout.flush()
-        return Made(made, None, 1, 0, [])
+        first = self._fetcher.first if self._fetcher else b""
+        arena.write([{"reply": parts, "first": first}, None, 1, 0, []])
+        return 1
 
     def _reply(self, request: Request, allocate: Allocate) -> Reply:
         if self._broken:
             return Reply(self._broken)
-        if self._fetcher and self._fetcher.epoch != request.epoch:
-            self._fetcher, self._sent = None, range(0)
         if self._job.iterable:
             if request.number in self._sent:
                 return Reply()  # a repeated task; the client keeps the first answer
@@ -99,13 +102,13 @@ class TorchMaker(Maker):
                     Fetcher(job, slot, skipped)
             self._unopened = max(self._unopened, request.epoch + 1)
             # A persistent worker's generators run on between epochs, so a replay needs their state.
-            name, states = self._requests.read(slot * NOTE) or (None, None)
+            name, states = self._requests.read_note(slot) or (None, None)
             if name != (job.start.seed, request.epoch):
                 states = job.start.starts[slot] if request.epoch == job.start.epoch else None
             if states:
                 set_globals(states)
             if request.epoch:
-                self._requests.write(slot * NOTE, ((job.start.seed, request.epoch), get_globals()))
+                self._requests.write_note(slot, ((job.start.seed, request.epoch), get_globals()))
         if request.seed != job.shared_seed:
             self._seed_datapipe(request.seed)
         return Fetcher(job, slot, request.epoch)

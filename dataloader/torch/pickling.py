@@ -3,14 +3,14 @@
 Small ones stay together inside the pickle, which costs less than describing each to the codec.
 """
 
-import io
+import hashlib
 import pickle
 from typing import Any
 
 import numpy as np
 import torch
 
-from dataloader.data.batch import Array
+from dataloader.transport import pickling
 from dataloader.transport.codec import COPIED_BELOW
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
@@ -24,20 +24,25 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # c
 MAX_GAPS = 4  # a view that spans more times its own size is sent without the gaps
 
 
-def dump(value: Any) -> tuple[bytes, list[Array]]:
-    beside: list[Array] = []
-
-    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes >= COPIED_BELOW:
-            beside.append(np.frombuffer(raw, np.uint8))
-        return raw.nbytes < COPIED_BELOW
-
-    _Pickler(file := io.BytesIO(), protocol=5, buffer_callback=keep_inside).dump(value)
-    return file.getvalue(), beside
+def dump(value: Any) -> list[Any]:
+    """The pickle as bytes, then the arrays beside it."""
+    data, *beside = pickling.dump([value], COPIED_BELOW, _Pickler)
+    return [data.obj, *(np.frombuffer(each, np.uint8) for each in beside)]
 
 
-def load(data: bytes, beside: list[Array]) -> Any:
-    return pickle.loads(data, buffers=[each.data for each in beside])
+def load(parts: list[Any]) -> Any:
+    return pickling.load([parts[0], *(each.data for each in parts[1:])])[0]
+
+
+def digest(value: Any) -> bytes:
+    """Equal for equal values, as a rule. Empty if the value cannot be pickled."""
+    hashed = hashlib.blake2b(digest_size=16)
+    try:
+        for part in dump(value):
+            hashed.update(part)
+    except Exception:
+        return b""
+    return hashed.digest()
 
 
 def is_dense(value: Any) -> bool:

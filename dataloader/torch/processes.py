@@ -9,99 +9,61 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from dataloader.coordinator.server import Server
-from dataloader.data.dataset import StreamDataset
-from dataloader.execute.frozen import Bundle
-from dataloader.plan.indexed import Planner
-from dataloader.plan.interface import Need, Order, Piece, Plan
-from dataloader.plan.spec import Batching, Pipeline, Spec
-from dataloader.plan.steps import Cut
 from dataloader.torch import collate
 from dataloader.torch.fetching import Job
 from dataloader.torch.maker import TorchMaker
+from dataloader.torch.plan import SPEC, RequestPlan
 from dataloader.torch.requests import Requests
 from dataloader.transport.address import Address
 from dataloader.transport.messages import Settings, WorkerHello
 from dataloader.workers import system
-from dataloader.workers.pool import Child, Pool
+from dataloader.workers.pool import Pool
+from dataloader.workers.supervisor import Child
 from dataloader.workers.worker import run_worker
 
 GRACE = 5  # seconds that workers get to finish a batch when they are stopped, as in torch
 OWNER_CHECK = 0.5
 
 
-class Replies(StreamDataset):
-    """All that the engine is told: an unsized stream, with a lane for each worker."""
-
-    def next(self, count: int) -> Any:
-        raise NotImplementedError("a TorchMaker makes the replies")
-
-
-def pipeline(workers: int) -> Pipeline:
-    replies = Replies()
-    replies.shards = workers
-    return Batching(replies.interleave(lanes=workers)).build()
-
-
-class RequestPlanner(Planner):
-    """The trainer has planned already: a cut names its lane, so there is nothing to learn."""
-
-    def plan(self, cut: Cut, ahead: int = 0) -> Plan:
-        return Order(cut, pieces=(Piece(0, cut.epoch, cut.start, cut.start + 1),))
-
-    def learn(self, need: Need, answer: Any) -> None:
-        pass
-
-    def retry(self, epoch: int) -> None:
-        pass
-
-    def forget(self, epoch: int) -> bool:
-        return False
-
-
 class TorchPool(Pool):
     """It lives in the trainer: a process of its own would add a third fork to torch's two."""
 
-    _max_false_starts = 3
+    _patience = 4
 
-    def __init__(self, address: Address, spec: Spec, requests: Requests, context: Any) -> None:
+    def __init__(self, address: Address, requests: Requests, context: Any) -> None:
         super().__init__(address, 0, "torch")
-        self._maker, self._requests, self._context = TorchMaker(spec), requests, context
-        self._processes: dict[int, Any] = {}
+        self._maker, self._requests, self._context = TorchMaker(SPEC), requests, context
         self._job: Job | None = None
+        self._affinities = range(0)
 
-    def employ(self, job: Job | None, lanes: range = range(0)) -> None:
-        """Start a worker for each lane. With none, the workers leave in their own time."""
-        self._job, self._lanes, self._size, self._false_starts = job, lanes, len(lanes), 0
+    def employ(self, job: Job | None, affinities: range = range(0)) -> None:
+        """Let the present workers leave in their own time, and get ready for one per affinity."""
+        self._size = 0
         self.tend()
+        self._job, self._affinities, self._workers.failures = job, affinities, 0
+        self._size = self._workers.size = len(affinities)
+
+    def start_workers(self) -> None:
+        self._workers.resize()
 
     def close(self) -> None:
         self.employ(None)
         deadline = time.monotonic() + GRACE
-        for process in self._processes.values():
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
-            process.join()
-        self._reap()
+        for child in self._workers.children:
+            if process := cast(Any, child.process):
+                process.join(max(0, deadline - time.monotonic()))
+        self._workers.close()
         self._link.close()
 
-    def _start(self, child: Child) -> int:
-        assert child.lane is not None
-        work = self._job, self._requests, self._lanes.index(child.lane)
-        arguments = self._address, self._link.id, child, self._maker, work
-        process = start(self._context, _work, *arguments)
-        self._processes[process.pid] = process
-        return int(process.pid)
-
-    def _status(self, pid: int) -> int | None:
-        if (code := self._processes[pid].exitcode) is None:
-            return None
-        self._processes.pop(pid).close()
-        return int(-code if code < 0 else code << 8)  # as waitpid gives it
+    def _start(self, child: Child) -> Any:
+        hello = WorkerHello(self._link.id, affinity=self._affinities[child.slot])
+        arguments = self._address, hello, self._maker, self._job, self._requests
+        return start(self._context, _work, *arguments, child)
 
 
 def start(context: Any, run: Callable[..., None], *arguments: Any) -> Any:
@@ -112,11 +74,13 @@ def start(context: Any, run: Callable[..., None], *arguments: Any) -> Any:
     return process
 
 
-def coordinate(address: Address, workers: int) -> None:
+def coordinate(address: Address, workers: int, child: Child) -> None:
     _settle("coordinator", tidy=address.remove)
     _drop_descriptors()
-    settings = Settings(workers, task_timeout=math.inf, bound=True)  # torch waits for ever too
-    Server(address, Bundle.freeze(pipeline(workers), settings), RequestPlanner()).run()
+    settings = Settings(workers, task_timeout=math.inf)  # torch waits for ever too
+    server = Server(address, SPEC, settings, RequestPlan(workers))
+    child.record.mark_ready()
+    server.run()
 
 
 def _drop_descriptors() -> None:
@@ -128,15 +92,22 @@ def _drop_descriptors() -> None:
             os.dup2(null.fileno(), fd)  # not closed: inherited objects would write to its next user
 
 
-def _work(address: Address, pool: bytes, child: Child, maker: TorchMaker, work: Any) -> None:
-    _settle("worker", dismissed=lambda: child.trail.dismissed)
+def _work(
+    address: Address,
+    hello: WorkerHello,
+    maker: TorchMaker,
+    job: Job,
+    requests: Requests,
+    child: Child,
+) -> None:
+    _settle("worker", dismissed=lambda: child.record.dismissed)
     torch.set_num_threads(1)
     collate.install()
     system.keep_freed_memory()
-    child.trail.note("worker_init_fn")
-    maker.begin(*work)
-    child.trail.end()
-    run_worker(address, child.id, WorkerHello(pool, child.lane), maker, child.trail)
+    child.record.note("worker_init_fn")
+    maker.begin(job, requests, child.slot)
+    child.record.end()
+    run_worker(address, child.id, hello, maker, child.record)
 
 
 def _settle(

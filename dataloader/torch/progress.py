@@ -34,6 +34,30 @@ class Progress:
     starts: list[Any] = field(default_factory=list)  # its global generators as the epoch began
     slot: int = 0  # whose turn is next
 
+    def count(self) -> int:
+        """The batches delivered."""
+        return self.delivered + len(self.beyond) + sum(self.turns)
+
+    def copy(self) -> "Progress":
+        return Progress(**vars(self))
+
+    def after_batch(self, number: int, sampler_states: Mapping[int, Any]) -> "Progress":
+        after, beyond = self.copy(), {*self.beyond, number}
+        while after.delivered in beyond:
+            beyond.remove(after.delivered)
+            after.sampler, after.delivered = (
+                sampler_states.get(after.delivered),
+                after.delivered + 1,
+            )
+        after.beyond = sorted(beyond)
+        return after
+
+    def after_turn(self, slot: int, number: int, state: Any) -> "Progress":
+        after = self.copy()
+        after.turns, after.states, after.slot = list(self.turns), list(self.states), slot + 1
+        after.turns[slot], after.states[slot] = number + 1, state
+        return after
+
     def save(self, identity: dict[str, Any]) -> dict[str, Any]:
         random_state = {"globals": self.globals}  # never changed, and slow to copy
         rest = copy.deepcopy({k: v for k, v in vars(self).items() if k not in random_state})

@@ -1,6 +1,7 @@
 """What the trainer asks of workers, in a shared file, so that control messages hold no pickle.
 
-To the engine, a request is the cut (lane, offset in this file).
+The file starts with a region for each worker: a note for its replacement, then a ring that has the
+offset of each of its requests. The requests follow.
 """
 
 import mmap
@@ -9,9 +10,12 @@ import pickle
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
+from dataloader.plan.shares import Share
+from dataloader.transport.messages import MAX_CREDITS
 from dataloader.transport.shm.memory import anonymous_file
 
-NOTE = 64 << 10  # at the file's start, each worker has so much for what its replacement must know
+NOTE = 64 << 10
+REGION = NOTE + 8 * MAX_CREDITS
 FREED_BY = 1 << 20
 
 
@@ -26,28 +30,45 @@ class Requests:
     def __init__(self, workers: int, passed: Any = None) -> None:
         self._workers = workers
         self._fd = passed.detach() if passed else anonymous_file("requests")
-        self._freed = self.end = workers * NOTE
+        self._freed = self.end = workers * REGION
 
     def __reduce__(self) -> Any:
         return Requests, (self._workers, DupFd(self._fd))  # for a worker that is spawned
 
-    def append(self, request: Request) -> int:
+    def append(self, share: Share, place: int, request: Request) -> int:
+        """Write the request for a batch, and return its offset."""
         offset = self.end
-        self.end += self.write(offset, tuple(request))
+        self.end += self._write(offset, (share.epoch, place, *request))
+        os.pwrite(self._fd, offset.to_bytes(8), self._entry(share, place))
         return offset
 
-    def write(self, offset: int, value: Any) -> int:
+    def get(self, share: Share, place: int) -> Request | None:
+        """None if the trainer has moved on."""
+        offset = int.from_bytes(os.pread(self._fd, 8, self._entry(share, place)))
+        written = self._read(offset) if offset else None
+        return Request(*written[2:]) if written and written[:2] == (share.epoch, place) else None
+
+    def _entry(self, share: Share, place: int) -> int:
+        return share.rank % self._workers * REGION + NOTE + 8 * (place % MAX_CREDITS)
+
+    def write_note(self, slot: int, note: Any) -> None:
+        self._write(slot * REGION, note)
+
+    def read_note(self, slot: int) -> Any:
+        return self._read(slot * REGION)
+
+    def _write(self, offset: int, value: Any) -> int:
         data = pickle.dumps(value)
         return os.pwrite(self._fd, len(data).to_bytes(8) + data, offset)
 
-    def read(self, offset: int) -> Any:
-        """None where nothing is written, or no longer."""
+    def _read(self, offset: int) -> Any:
+        """None where nothing is written, or it has been freed."""
         size = int.from_bytes(os.pread(self._fd, 8, offset))
         return pickle.loads(os.pread(self._fd, size, offset + 8)) if size else None
 
     def free(self, offset: int) -> None:
         """Give back the memory before `offset`, or an endless sampler would use it all."""
-        if offset - self._freed > FREED_BY and hasattr(mmap, "MADV_REMOVE"):
+        while offset - self._freed > FREED_BY and hasattr(mmap, "MADV_REMOVE"):
             with mmap.mmap(self._fd, FREED_BY, offset=self._freed) as old:
                 old.madvise(mmap.MADV_REMOVE)
             self._freed += FREED_BY

@@ -23,7 +23,7 @@ class Normalize(TensorTransform):
     """
 
     random = False
-    _rowwise = _reads_only = True
+    rowwise = _reads_only = True
 
     def __init__(
         self,

@@ -57,9 +57,9 @@ class Address:
     def endpoint(self) -> str:
         return str(self.port.to_dial()) if self.port else f"ipc://{self.path}"
 
-    def door(self, token: str = "") -> str:
+    def pipeline_socket(self, token: str = "") -> str:
         """The socket that hands the pipeline to pools. `token` tells TCP services apart."""
-        return f"{self.path}{token}.door"
+        return f"{self.path}{token}.pipe"
 
     def new_inbox(self) -> str:
         return f"{self.path}.{secrets.token_hex(4)}.in"
@@ -109,8 +109,19 @@ class Address:
     def remove(self, token: str = "") -> None:
         """Remove a stopped service's files. Only the holder of the lock may."""
         self.sweep()
-        for name in (self.path, self.door(token), f"{self.path}.lock"):
+        for name in (self.path, self.pipeline_socket(token), f"{self.path}.lock"):
             Path(name).unlink(missing_ok=True)
+
+
+def restore_folder(path: str) -> bool:
+    """True if a socket's file is gone, as after a cleaning of /tmp. Its folder is then made anew."""
+    if os.path.lexists(path):
+        return False
+    if (folder := Path(path).parent) == _private_path():
+        private_folder()
+    else:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    return True
 
 
 def _this_host() -> str:
@@ -124,9 +135,13 @@ def _this_host() -> str:
     return str(folder / f"tcp-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}")
 
 
-def private_folder() -> Path:
+def _private_path() -> Path:
     # Not under TMPDIR: that can be too long for a socket, and differs between a user's shells.
-    folder = Path(f"/tmp/dataloader-{os.getuid()}")
+    return Path(f"/tmp/dataloader-{os.getuid()}")
+
+
+def private_folder() -> Path:
+    folder = _private_path()
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:

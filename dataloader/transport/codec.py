@@ -1,4 +1,4 @@
-"""Values in a buffer: arrays raw and aligned, everything else as msgpack that points at them."""
+"""Values in a buffer: arrays raw and aligned, and a layout in msgpack that has all the rest."""
 
 import ast
 import math
@@ -11,10 +11,12 @@ import msgpack
 import numpy as np
 
 from dataloader.data.batch import Array, Example
+from dataloader.data.columns import Lists
 from dataloader.data.fields import Ragged
-from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_buffer, private_copy
+from dataloader.transport.messages import Part
+from dataloader.transport.shm.memory import address_of, aligned, private_buffer, private_copy
 
-_ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER = range(5)
+_ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER, _LISTS = range(6)
 _OFFSET = struct.Struct("<Q")
 _TEXT = "surrogatepass"  # file names that are not UTF-8 must survive
 COPIED_BELOW = 32 << 10  # so that a kept label does not hold its slab
@@ -34,7 +36,9 @@ class Arena:
     ) -> None:
         self._grow, self._exact = grow, exact
         self._use(private_buffer(0) if buffer is None else buffer)
-        self.used, self._parts = 0, 1
+        self.parts: list[Part] = []
+        self.used = self._base = 0  # `_base` is where the value being made began
+        self._layout = b""  # the last part's
         self.compact = False  # copy the results in, so that no intermediate array crosses a network
         self.payload = 0  # the bytes of the results alone
         self.wanted = 0  # what a buffer needs for nothing to be copied
@@ -57,33 +61,40 @@ class Arena:
         self.used += size
         return array
 
-    def write(self, value: Any, parts: int = 1) -> tuple[int, int]:
-        """Add `value`, copying only the arrays that are not here yet. Returns where it is.
-
-        It is read back in `parts`, each with an equal share of every array's rows.
-        """
-        filled, self._parts = self.used, parts
+    def write(self, value: Any, count: int = 1) -> None:
+        """Add `value`, copying only the arrays that are not here yet. It holds `count` batches."""
+        filled = self.used
         try:
-            layout = np.frombuffer(self._pack(value), np.uint8)
+            layout = self._pack(value)
+            last = self.parts[-1] if count == 1 and layout == self._layout else None
+            if last and self.used <= self._base + last.stride:
+                self.used = self._base + last.stride
+                self.wanted = max(self.wanted, self.used)
+            else:
+                last, place = None, self._place(np.frombuffer(layout, np.uint8))
+            if self.used > len(self.buffer):
+                old = self.buffer
+                self._use(self._grow(max(self.used, self.wanted)))
+                self.buffer[:filled] = old[:filled]
         except Exception:
             self.used, self._copies = filled, []
             raise
-        offset = self._place(layout)
-        if self.used > len(self.buffer):
-            old = self.buffer
-            self._use(self._grow(max(self.used, self.wanted)))
-            self.buffer[:filled] = old[:filled]
+        if last:
+            last.count += 1
+        else:
+            stride = self.used - self._base if count == 1 else 0
+            self.parts.append(Part(self._base, place, len(layout), count, stride))
+        self._base, self._layout = self.used, layout if count == 1 else b""
         for at, array in self._copies:
             np.ndarray(array.shape, array.dtype, self.buffer, at)[...] = array
         self._copies.clear()
         self._unclaimed.clear()
         self._offsets.clear()
-        return offset, len(layout)
 
     def _place(self, array: Array) -> int:
         self.payload += array.nbytes
         # Each allocation is claimed once, so that two fields never share memory.
-        if array.base is not None and array.flags.c_contiguous:
+        if self._unclaimed and array.base is not None and array.flags.c_contiguous:
             known = self._offsets.get(id(array))
             offset = known[0] if known else address_of(array) - self._address
             if 0 < array.nbytes <= self._unclaimed.pop(offset, 0):
@@ -96,16 +107,21 @@ class Arena:
         return offset
 
     def _pack(self, value: Any) -> bytes:
-        packed: bytes = msgpack.packb(
-            value, default=self._extend, strict_types=True, unicode_errors=_TEXT
+        # A packer's own first buffer is far larger than a layout, and slow to get.
+        packer = msgpack.Packer(
+            default=self._extend, strict_types=True, unicode_errors=_TEXT, buf_size=1024
         )
+        packed: bytes = packer.pack(value)
         return packed
 
     def _extend(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray and not value.dtype.hasobject:
-            form = _describe(value.dtype, value.shape, self._parts)
-            return _extension(_ARRAY, _OFFSET.pack(self._place(value)) + form)
+            form = _describe(value.dtype, value.shape)
+            return _extension(_ARRAY, _OFFSET.pack(self._place(value) - self._base) + form)
+        if kind is Lists:
+            lists = value.trimmed()
+            return _extension(_LISTS, self._pack([lists.values, lists.offsets, lists.flat]))
         if isinstance(value, np.generic):
             return _extension(_SCALAR, self._pack(np.asarray(value)))
         if kind is tuple:
@@ -137,9 +153,7 @@ class Unsendable(TypeError):
 
 
 @lru_cache(maxsize=1024)
-def _describe(dtype: np.dtype[Any], shape: tuple[int, ...], parts: int) -> bytes:
-    if parts > 1:
-        shape = (shape[0] // parts, *shape[1:])
+def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     description = np.lib.format.dtype_to_descr(dtype)
     if np.lib.format.descr_to_dtype(description) != dtype:
         raise TypeError(f"numpy itself has no type {dtype}; view the array as one that it has")
@@ -155,28 +169,32 @@ def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 
-def read(
-    buffer: Array, offset: int, length: int, part: int = 0, copied_below: float = COPIED_BELOW
-) -> Any:
-    """The value that `Arena.write` put there. Its large arrays are views of `buffer`."""
-    return _unpack(buffer, part, copied_below, buffer[offset : offset + length].data)
+def read(buffer: Array, part: Part, at: int = 0, copied_below: float = COPIED_BELOW) -> Any:
+    """The value that `Arena.write` put there; with a stride, value number `at`.
+
+    Arrays of `copied_below` bytes or more are views of `buffer`.
+    """
+    layout = buffer.data[part.at : part.at + part.length]
+    return _unpack(buffer, part.base + at * part.stride, copied_below, layout)
 
 
-def _unpack(buffer: Array, part: int, copied_below: float, data: bytes | memoryview) -> Any:
-    hook = partial(_rebuild, buffer, part, copied_below)
+def _unpack(buffer: Array, base: int, copied_below: float, data: bytes | memoryview) -> Any:
+    hook = partial(_rebuild, buffer, base, copied_below)
     return msgpack.unpackb(data, ext_hook=hook, strict_map_key=False, unicode_errors=_TEXT)
 
 
-def _rebuild(buffer: Array, part: int, copied_below: float, code: int, data: bytes) -> Any:
+def _rebuild(buffer: Array, base: int, copied_below: float, code: int, data: bytes) -> Any:
     if code == _ARRAY:
         dtype, shape, size = _parse(data[_OFFSET.size :])
-        at = _OFFSET.unpack_from(data)[0] + part * size
-        if size >= copied_below and not at % ALIGN:
+        at = base + _OFFSET.unpack_from(data)[0]
+        if size >= copied_below:
             return np.ndarray(shape, dtype, buffer, at)
         return np.ndarray(shape, dtype, *private_copy(buffer.data[at : at + size]))
     if code == _INTEGER:
         return int(data, 16)
-    inner = _unpack(buffer, part, copied_below, data)
+    inner = _unpack(buffer, base, copied_below, data)
+    if code == _LISTS:
+        return Lists(*inner)
     if code == _EXAMPLE:
         example = Example.__new__(Example)
         example.update(inner)
@@ -187,9 +205,10 @@ def _rebuild(buffer: Array, part: int, copied_below: float, code: int, data: byt
 def to_bytes(value: Any) -> bytes:
     """`value` by itself, exactly. Raises `TypeError` if it holds anything but plain data."""
     arena = Arena(exact=True)
-    where = struct.pack("<QQ", *arena.write(value))
-    return arena.buffer[: arena.used].tobytes() + where
+    arena.write(value)
+    (part,) = arena.parts
+    return arena.buffer[: arena.used].tobytes() + struct.pack("<QQ", part.at, part.length)
 
 
 def from_bytes(data: bytes) -> Any:
-    return read(np.frombuffer(data, np.uint8), *struct.unpack("<QQ", data[-16:]))
+    return read(np.frombuffer(data, np.uint8), Part(0, *struct.unpack("<QQ", data[-16:])))

@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import socket as system
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,17 +14,19 @@ from typing import Any
 import msgspec
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import parse_monitor_message
 
 from dataloader.errors import ServiceError
 from dataloader.transport import messages
 from dataloader.transport.address import Address
+from dataloader.transport.host import require_files
 from dataloader.transport.tcp.keys import Key
 from dataloader.transport.tcp.ports import Port
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 ABSENCE = 60.0  # seconds that a coordinator may be away before its peers give up
+LONGEST_SLEEP = 2.0  # of any loop that watches for an absence
+FILES_PER_CONTEXT = 10  # with its first socket and connection
 SILENCE = 10  # seconds after which a host that answers nothing counts as disconnected
 REFUSED_FOR = 2.0  # seconds of failed handshakes that mean a wrong key, and not a restart
 # As plain ints: operations on pyzmq's enums cost more than sending a message.
@@ -40,6 +43,33 @@ _HANDSHAKES = (
 
 def new_id() -> bytes:
     return secrets.token_hex(8).encode()
+
+
+def new_context(threads: int = 1) -> Context:
+    require_files(FILES_PER_CONTEXT + 2 * threads)
+    return Context(threads)
+
+
+class Absence:
+    """Counts the seconds for which a coordinator has been away.
+
+    Time in which this process was itself stopped does not count: it had no chance to reconnect.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self._address, self._last, self.seconds = address, time.monotonic(), 0.0
+
+    def update(self, connected: bool) -> None:
+        before, self._last = self._last, time.monotonic()
+        self.seconds = 0 if connected else self.seconds + min(self._last - before, LONGEST_SLEEP)
+
+    def check(self, connected: bool) -> None:
+        self.update(connected)
+        if self.seconds > ABSENCE:
+            self.seconds = 0
+            raise ServiceError(
+                f"the service at {self._address.text} has been away for {ABSENCE:g} s"
+            )
 
 
 def _open(context: Context, kind: int, key: Key | None = None) -> Socket:
@@ -81,9 +111,15 @@ def events(socket: Socket) -> int:
 class Hub:
     """The listening end of many links: at a local endpoint, or on a TCP listener with a key."""
 
-    def __init__(self, where: str | int, key: Key | None = None, threads: int = 1) -> None:
-        self._context, self._key = Context(threads), key
+    def __init__(
+        self, where: str | int, key: Key | None = None, threads: int = 1, bulk: bool = False
+    ) -> None:
+        self._context, self._key = new_context(threads), key
         self.socket = _open(self._context, zmq.ROUTER, key)
+        if (
+            bulk
+        ):  # batches fill a stopped trainer's buffers, which the kernel would take for silence
+            self.socket.tcp_maxrt = 0
         self.sockets = [self.socket]  # to wait on
         self.socket.router_mandatory = self.socket.router_handover = True
         # Well above our own limit, so that most oversized messages get a log line. Beyond it,
@@ -145,7 +181,7 @@ class Link:
 
     def __init__(self, address: Address, identity: bytes | None = None) -> None:
         self.id, self._address = identity or new_id(), address
-        self._greeted, self._context = False, Context()
+        self._greeted, self._context = False, new_context()
         self.socket = dealer(self._context, self.id, address.port, address.key)
         self._handshakes: Socket | None = None
         self._refused_since = math.inf
@@ -185,11 +221,11 @@ class Link:
     def _check_key(self, handshakes: Socket) -> None:
         refused, now = False, time.monotonic()
         while events(handshakes) & POLLIN:
-            event = parse_monitor_message(handshakes.recv_multipart())
+            event, value = struct.unpack("=HI", handshakes.recv_multipart()[0])
             # With another key the service cannot read our first message, and only hangs up.
-            hung_up = event["event"] == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-            innocent = event["event"] in (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_CLOSED)
-            if innocent or event["value"] == errno.EAGAIN:
+            hung_up = event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+            innocent = event in (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_CLOSED)
+            if innocent or value == errno.EAGAIN:
                 refused, self._refused_since = False, math.inf
             else:
                 self._refused_since = min(self._refused_since, now)
@@ -216,7 +252,7 @@ class Link:
             for message in self.receive():
                 if isinstance(message, kind):
                     return message
-                if isinstance(message, messages.Greet):
+                if isinstance(message, messages.Greet | messages.Building):
                     self.send(request)
         raise ServiceError(f"no service answered at {self._address.text} within {seconds:g} s")
 

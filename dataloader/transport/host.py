@@ -1,12 +1,13 @@
-"""This host's cores and memory, and how our processes share them."""
+"""This host's cores, memory and open files, and how our processes share them."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, ServiceError, whole
 from dataloader.transport.messages import MAX_WORKERS
 
 # Workers are the parallelism; a library's own threads would only fight them for cores.
@@ -48,6 +49,24 @@ def usable_memory(root: Path = Path("/")) -> int:
     limits = _cgroup_limits(root, ["memory.limit_in_bytes"], ["memory.max"])
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(limit for (limit,) in limits)])
+
+
+def out_of_files() -> ServiceError:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return ServiceError(
+        f"process {os.getpid()} is at its limit of {limit} open files. Close some, or raise the "
+        "limit with `ulimit -n`"
+    )
+
+
+def require_files(count: int) -> None:
+    """Check that so many more can be opened. ZeroMQ aborts the process if it finds none."""
+    with ExitStack() as opened:
+        try:
+            for _ in range(count):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise out_of_files() from error
 
 
 def worker_count(workers: int | str, sharers: int = 1) -> int:

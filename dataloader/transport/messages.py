@@ -10,23 +10,22 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from dataloader.data.failure import Failure, printable
-from dataloader.plan.interface import Length, Order, Scan, Scanned
+from dataloader.plan.interface import Length
+from dataloader.plan.orders import Order, Scan, Scanned
+from dataloader.plan.shares import MAX_SPAN, Count, Positive, Span
 from dataloader.plan.spec import Spec
-from dataloader.plan.steps import Count, Cut
-from dataloader.transport.reports import Report
+from dataloader.transport.reports import Report, SlowBatch
 
 log = logging.getLogger("dataloader")
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 << 20
-MAX_CREDITS = 1 << 14  # per client
+MAX_CREDITS = MAX_SPAN  # per client
 MAX_WORKERS = 4096  # per pool
 
-Positive = Annotated[int, msgspec.Meta(ge=1)]
 Name = Annotated[str, msgspec.Meta(max_length=255)]
 Workers = Annotated[int, msgspec.Meta(ge=0, le=MAX_WORKERS)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-Cuts = Annotated[list[Cut], msgspec.Meta(max_length=MAX_CREDITS)]
-Written = tuple[Cut, Count, Count, Count]  # a batch in a slab: offset, length and part
+Staffing = Literal["none", "starting", "ready"]  # whether a service has workers
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -41,8 +40,8 @@ class Settings(msgspec.Struct, frozen=True):
     task_timeout: float = 600
     worker_memory: int | None = None
     auto: bool = False  # that pool sizes itself
-    bound: bool = False  # each lane has a worker of its own, which gets all its tasks in order
-    # Over TCP: the coordinator's `Address.path`, the interface that it listens on, its door's name.
+    # Over TCP: the coordinator's `Address.path`, the interface that it listens on, its pipeline
+    # socket's name.
     host: str = ""
     interface: str = ""
     token: str = ""
@@ -57,6 +56,10 @@ class Greet(Message):
     coordinator: int  # differs after a restart
     spec: Spec
     settings: Settings
+
+
+class Building(Message):
+    """Sent in place of a greeting while the service builds its dataset. It is worth waiting for."""
 
 
 class Ping(Message):
@@ -87,12 +90,21 @@ class Chunk(Message):
     next: Count | None
 
 
+class Loading(Message):
+    """A pool has been greeted, and is importing and loading the pipeline."""
+
+
 class PoolHello(Message):
     name: Name
     workers: Workers
     running: Annotated[list[bytes], msgspec.Meta(max_length=2 * MAX_WORKERS)] = []
     data_port: DataPort | None = None
     auto: bool = False
+    code: Name = ""  # a digest of the user's code, as the pool has imported it
+
+
+class OtherCode(Message):
+    """To a pool whose `code` is not that of the pools before it. Its workers get no task."""
 
 
 class Demand(Message):
@@ -119,10 +131,10 @@ class Kill(Message):
 
 
 class Exited(Message):
-    """A worker has gone. Unless it left in good order, `cut` is what it was making."""
+    """A worker has gone. Unless it left in good order, `span` is what it was making."""
 
     worker: bytes
-    cut: Cut | None = None
+    span: Span | None = None
     doing: str = ""
     how: str = ""
     index: int | None = None
@@ -134,7 +146,8 @@ class Exited(Message):
 
 class WorkerHello(Message):
     pool: bytes
-    lane: Count | None = None  # the one that it is bound to
+    code: Name = ""
+    affinity: Count | None = None  # if it was started for one, and can serve no other
 
 
 class Recipient(msgspec.Struct, frozen=True, array_like=True):
@@ -146,16 +159,16 @@ class Make(Message):
     """A task: a run of batches for the same clients."""
 
     task: int
-    orders: list[Order]
+    order: Order
     recipients: list[Recipient]
     careful: bool = False
 
 
 class Read(Message):
-    """A task: a scan that `cut` waits for."""
+    """A task: a scan that the batch `span` waits for."""
 
     task: int
-    cut: Cut
+    span: Span
     scan: Scan
 
 
@@ -173,9 +186,9 @@ class Done(Message):
     reading: Seconds = 0  # the part of `seconds` that was spent in a stream's reader
     failure: Failure | None = None
     scanned: Scanned | None = None
-    unreachable: list[bytes] = []
+    unreachable: dict[bytes, str] = {}  # clients, and why
     stages: dict[Name, Seconds] = {}
-    slowest: tuple[Seconds, Cut] | None = None
+    slowest: SlowBatch | None = None
     memory: Count = 0  # the worker's own, if measured
 
 
@@ -189,10 +202,19 @@ class ClientHello(Message):
     world_size: Positive
     prefetch: Positive | None
     prefetch_bytes: Positive
-    credits: Cuts
-    held: Annotated[list[tuple[Cut, Count]], msgspec.Meta(max_length=MAX_CREDITS)]
+    credits: list[Span] = []
+    held: list[tuple[Span, Count]] = []  # those that are answered, with the bytes of each batch
     reach: list[bytes] | None = None  # over TCP, the pools that it can get batches from
     rank: Count = 0
+    signature: Name = ""  # of the pipeline that it expects
+
+    def __post_init__(self) -> None:
+        _check_credits(self.credits, [span for span, _ in self.held])
+
+
+def _check_credits(*lists: list[Span]) -> None:
+    if any(sum(span.count for span in spans) > MAX_CREDITS for spans in lists):
+        raise ValueError(f"it has more than {MAX_CREDITS} credits")
 
 
 class Pools(Message):
@@ -216,29 +238,34 @@ class Timing(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Ask(Message):
-    """New credits, in the order needed, and old ones that were used or given up."""
+    """New credits, and old ones that were used or given up. One in both is wanted again."""
 
-    credits: Cuts
-    spent: Cuts
+    credits: list[Span]
+    spent: list[Span]
     timing: Timing = Timing()
+
+    def __post_init__(self) -> None:
+        _check_credits(self.credits, self.spent)
 
 
 class Pace(Message):
-    """Keep `window` credits out, and renew them `run` at a time."""
+    """Keep `window` credits out, and ask for new ones `renewal` at a time."""
 
-    run: Positive
+    renewal: Positive
     window: Positive
+    staffing: Staffing = "starting"
 
 
 class Refused(Message):
-    cut: Cut
+    span: Span
     failure: Failure
+    undelivered: bool = False  # a worker could not reach the client's inbox
 
 
 class Why(Message):
     """A client asks what a late batch is waiting for, and gets a `Because`."""
 
-    cut: Cut
+    span: Span
 
 
 class Inspect(Message):
@@ -267,13 +294,33 @@ class Status(Message):
 # Between a worker and a client
 
 
+class Part(msgspec.Struct, array_like=True, gc=False):
+    """`count` batches in a slab that share one layout, which has `length` bytes at `at`.
+
+    The layout places arrays from `base`. With a `stride`, it describes the first batch, and each
+    of the others lies so much further on. Without, the batches have equal parts of its rows.
+    """
+
+    base: Count
+    at: Count
+    length: Count
+    count: Positive = 1
+    stride: Count = 0
+
+
 class Delivery(Message):
-    """Batches in a slab. A new slab's descriptor comes along."""
+    """A run of batches, in the first `used` bytes of a slab. A new slab's descriptor comes along."""
 
     slab: int
     new: bool
-    batches: Annotated[list[Written], msgspec.Meta(min_length=1)]
+    span: Span
+    parts: list[Part]
+    used: Count
     clients: list[bytes] = []  # for a gateway to send it on to
+
+    def __post_init__(self) -> None:
+        if sum(part.count for part in self.parts) != self.span.count:
+            raise ValueError("its parts are not its batches")
 
 
 class Release(Message):
@@ -288,6 +335,7 @@ ToCoordinator = (
     | Because
     | Fetch
     | Reach
+    | Loading
     | PoolHello
     | WorkerHello
     | ClientHello
@@ -305,6 +353,8 @@ ToPeer = (
     | Chunk
     | Pools
     | Greet
+    | Building
+    | OtherCode
     | Ping
     | Scale
     | Scaled
@@ -320,7 +370,7 @@ _DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {
     "coordinator": msgspec.msgpack.Decoder(ToCoordinator),
     "peer": msgspec.msgpack.Decoder(ToPeer),
     "channel": msgspec.msgpack.Decoder(OnChannel),
-    "tap": msgspec.msgpack.Decoder(Delivery | Ping),
+    "data": msgspec.msgpack.Decoder(Delivery | Ping),
 }
 _HEAD = bytes([VERSION])
 
@@ -337,7 +387,7 @@ def encode(message: msgspec.Struct) -> bytes:
     return _HEAD + msgspec.msgpack.encode(message)
 
 
-def decode(data: bytes, receiver: Literal["coordinator", "peer", "channel", "tap"]) -> Any:
+def decode(data: bytes, receiver: Literal["coordinator", "peer", "channel", "data"]) -> Any:
     """The message in `data`. Raises `Malformed`, and nothing else, whatever the bytes are."""
     if len(data) > MAX_BYTES:
         raise Malformed(f"it has {len(data)} bytes, over the limit of {MAX_BYTES}")

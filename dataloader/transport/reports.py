@@ -38,19 +38,19 @@ class Report(msgspec.Struct):
     """Shares are of the last ten seconds or so of activity; counts are the coordinator's totals."""
 
     verdict: str
-    pipeline: str
-    workers: int
-    batches: int
-    batches_per_second: float
-    trainer_waited_share: float
-    trainer_waited_seconds: float
-    workers_waited_share: float
-    workers_waited_seconds: float
-    queue_fill: float
-    memory: int
-    restarts: int
-    skipped: int
-    stages: list[StageReport]
-    slowest: list[SlowBatch]
-    pools: list[PoolReport]
-    clients: list[ClientReport]
+    pipeline: str = ""
+    workers: int = 0
+    batches: int = 0
+    batches_per_second: float = 0
+    trainer_waited_share: float = 0
+    trainer_waited_seconds: float = 0
+    workers_waited_share: float = 0
+    workers_waited_seconds: float = 0
+    queue_fill: float = 0
+    memory: int = 0
+    restarts: int = 0
+    skipped: int = 0
+    stages: list[StageReport] = []
+    slowest: list[SlowBatch] = []
+    pools: list[PoolReport] = []
+    clients: list[ClientReport] = []

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from dataloader.data import fields
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
-from dataloader.plan.interface import Piece, Scanned
+from dataloader.plan.orders import Piece, Scanned
 from dataloader.plan.shuffle import sort_by_hash
 from dataloader.plan.stream.lanes import deal
 from dataloader.plan.stream.shards import Shard, Stream
@@ -180,7 +180,14 @@ class Readers:
 
     def read(self, piece: Piece) -> list[Samples]:
         """The piece's samples, in parts that belong to the reader. Fewer if the lane ends first."""
-        return self._closest(piece, piece.start).read(piece.start, piece.stop)
+        reader = self._take(piece, piece.start)
+        try:
+            parts = reader.read(piece.start, piece.stop)
+        except Failed:
+            self._put_back(reader)
+            raise
+        self._put_back(reader)
+        return parts
 
     def reread(self, piece: Piece) -> list[Samples]:
         """A piece that its own reader could not send here."""
@@ -193,13 +200,27 @@ class Readers:
             raise Failed(Failure(message, stage=f"{name}.next"))
         return self.read(piece)
 
+    def near(self, piece: Piece, distance: int) -> Iterator[Piece]:
+        """Single samples to try in turn: after the piece, before it, and in another lane."""
+        places = [(piece.lane, piece.stop + distance)]
+        others = 0 if self._lanes.live else self._lanes.count - 1  # theirs cannot be read again
+        if (beyond := distance - piece.start) >= 0 and others:
+            at, lane = divmod(beyond, others)
+            places.append(((piece.lane + 1 + lane) % self._lanes.count, at))
+        places.append((piece.lane, max(0, piece.start - 1 - distance)))
+        return (Piece(piece.epoch, lane, at, at + 1) for lane, at in places)
+
     def scan(self, piece: Piece, until: float) -> Scanned:
-        reader = self._closest(piece, math.inf)
+        reader = self._take(piece, math.inf)
         reader.advance(piece.start, piece.stop, until)
+        self._put_back(reader)
         return Scanned(reader.have, reader.ended, failure=reader.failure)
 
-    def _closest(self, piece: Piece, first: float) -> Reader:
-        """The furthest reader that still has sample `first`, or else a new one."""
+    def _take(self, piece: Piece, first: float) -> Reader:
+        """The furthest reader that still has sample `first`, or else a new one.
+
+        It is not among the open ones while in use, so one that is interrupted is never used again.
+        """
         lane = piece.epoch, piece.lane
         usable = [
             reader
@@ -209,7 +230,7 @@ class Readers:
         ]
         if usable:
             reader = max(usable, key=lambda reader: reader.have)
-            self._open.move_to_end(reader)
+            del self._open[reader]
             return reader
         if self._lanes.live:
             if lane in self._started:
@@ -219,9 +240,10 @@ class Readers:
                 )
                 raise Failed(Failure(message, service=True))
             self._started.add(lane)
-        reader = Reader(self._stream, *lane)
+        return Reader(self._stream, *lane)
+
+    def _put_back(self, reader: Reader) -> None:
         self._open[reader] = None
         lanes = len({reader.lane for reader in self._open})
         if len(self._open) > 2 * lanes + SPARE_READERS:
             self._open.popitem(last=False)
-        return reader

@@ -7,8 +7,10 @@ from typing import Any
 from dataloader.data import fields
 from dataloader.data.batch import Indices
 from dataloader.data.context import Scope
+from dataloader.data.dataset import PackedStream
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
+from dataloader.data.stages import is_rowwise
 from dataloader.plan.spec import Spec
 
 
@@ -31,6 +33,7 @@ class Shard:
         self.passed = 0
         self._dataset: Any = None
         self._owned: Sequence[Any] = ()
+        self._draws = True  # it may use random numbers
         self._offset = 0  # where the dataset really is
         self._ended = False
 
@@ -52,6 +55,9 @@ class Shard:
         try:
             if self._dataset is None:
                 self._dataset, self._owned = self._stream.fresh()
+                self._draws = bool(self._owned) or not is_rowwise(self._dataset)
+                packs = type(self._dataset).next is PackedStream.next
+                self._next = self._dataset.next_packed if packs else self._dataset.next
                 self._call(b"open", self._dataset.open, self._number)
             if self._offset < start and spec.lanes.skips:
                 stage = f"{spec.name}.skip"
@@ -70,7 +76,7 @@ class Shard:
         parts = []
         while self._offset < stop and not self._ended:
             asked = stop - self._offset
-            samples = fields.as_samples(self._call(b"next", self._dataset.next, asked))
+            samples = fields.as_samples(self._call(b"next", self._next, asked))
             if (count := fields.count(samples)) > asked:
                 raise ValueError(f"next({asked}) returned {count} samples; return at most {asked}")
             if count:
@@ -93,7 +99,8 @@ class Shard:
         spec = self._stream.spec
         self._stream.note(f"{self._where()}, in {spec.name}.{purpose.decode()}")
         with Scope((purpose, spec.seed, self._epoch, self._number, self._offset)) as scope:
-            scope.seed(self._owned)
+            if self._draws:
+                scope.seed(self._owned)
             return method(argument)
 
     def _where(self) -> str:

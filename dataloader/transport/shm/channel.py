@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from dataloader.transport import messages
+from dataloader.transport.host import out_of_files
 
+_CUT_OFF = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a trainer may have made that signal fatal
 
 
@@ -79,15 +81,18 @@ class Channel:
 
     def receive(self) -> Iterator[Any]:
         try:
-            data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, 16)
+            data, fds, flags, _ = socket.recv_fds(self.socket, 1 << 16, 16)
         except BlockingIOError:
             return
         except OSError:
-            data, fds = b"", []
+            data, fds, flags = b"", [], 0
         self.broken = not data
         for fd in fds:
             os.set_inheritable(fd, False)
         self.descriptors += fds
+        if flags & _CUT_OFF:  # the kernel has dropped a descriptor that there was no room for
+            self.broken = True
+            raise out_of_files()
         self._received += data
         try:
             while len(self._received) >= 4:

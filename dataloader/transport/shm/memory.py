@@ -1,6 +1,7 @@
 """Shared memory with no name: no /dev/shm limit applies, and nothing is left after a kill."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -10,6 +11,7 @@ import tempfile
 import numpy as np
 
 from dataloader.data.batch import Array
+from dataloader.errors import ServiceError
 
 ALIGN = 64
 HUGE_PAGE = 2 << 20
@@ -19,6 +21,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _shortage(size: int, error: OSError) -> ServiceError:
+    return ServiceError(
+        f"process {os.getpid()} cannot get {size:,} bytes of shared memory: {error.strerror}. "
+        "Lower batch_size or prefetch_bytes, or raise the limits on memory and in `ulimit -a`"
+    )
 
 
 def aligned(offset: int, to: int = ALIGN) -> int:
@@ -54,15 +63,21 @@ def anonymous_file(purpose: str) -> int:
 
 def reserve(purpose: str, size: int) -> int:
     """A file whose pages exist, so that a shortage is an error now and not SIGBUS later."""
-    fd = anonymous_file(purpose)
+    fd = -1
     try:
+        if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # the kernel would try, and kill
+            raise OSError(errno.ENOMEM, "this host has less memory than that")
+        fd = anonymous_file(purpose)
         os.ftruncate(fd, size)
         if sys.platform == "linux":
             _ask_for_huge_pages(fd, size)
             os.posix_fallocate(fd, 0, size)
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    except OSError:
-        os.close(fd)
+    except (OSError, ServiceError) as error:
+        if fd >= 0:
+            os.close(fd)
+        if isinstance(error, OSError):
+            raise _shortage(size, error) from error
         raise
     return fd
 
@@ -82,11 +97,15 @@ def map_file(fd: int, flags: int) -> memoryview:
     Python's own mmap would keep a descriptor open, and cannot be aligned to a huge page.
     """
     size = os.fstat(fd).st_size
-    space = memoryview(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | _NORESERVE))
-    base = address_of(np.asarray(space))
-    start, access = -base % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
-    if _libc.mmap(base + start, size, access, flags | _FIXED | _NORESERVE, fd, 0) != base + start:
-        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes of shared memory")
+    try:
+        space = memoryview(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | _NORESERVE))
+        base = address_of(np.asarray(space))
+        start, access = -base % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
+        flags |= _FIXED | _NORESERVE
+        if _libc.mmap(base + start, size, access, flags, fd, 0) != base + start:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except OSError as error:
+        raise _shortage(size, error) from error
     return space[start : start + size]
 
 

@@ -8,7 +8,9 @@ import time
 import numpy as np
 
 from dataloader.data.batch import Array
-from dataloader.transport.messages import Delivery, Release, Written
+from dataloader.errors import ServiceError
+from dataloader.plan.shares import Span
+from dataloader.transport.messages import Delivery, Part, Release
 from dataloader.transport.shm import memory
 from dataloader.transport.shm.channel import Channel, dial
 
@@ -26,7 +28,11 @@ class Slab:
         size = memory.aligned(need, max(mmap.PAGESIZE, 1 << max(0, need.bit_length() - 3)))
         self.id, self.new, self.freed = next(self._ids), True, 0.0
         self.fd = memory.reserve("slab", size)
-        self.buffer: Array = np.frombuffer(memory.map_shared(self.fd), np.uint8)
+        try:
+            self.buffer: Array = np.frombuffer(memory.map_shared(self.fd), np.uint8)
+        except ServiceError:
+            os.close(self.fd)
+            raise
 
 
 class Outbox:
@@ -60,11 +66,12 @@ class Outbox:
         while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
             self._discard(self._free[0])
 
-    def deliver(self, slab: Slab, batches: list[Written], clients: list[bytes]) -> None:
+    def deliver(
+        self, slab: Slab, span: Span, parts: list[Part], used: int, clients: list[bytes]
+    ) -> None:
         self._lent[slab.id] = slab
-        self.channel.send(
-            Delivery(slab.id, slab.new, batches, clients), slab.fd if slab.new else None
-        )
+        delivery = Delivery(slab.id, slab.new, span, parts, used, clients)
+        self.channel.send(delivery, slab.fd if slab.new else None)
         slab.new = False
 
     def collect(self) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,12 +11,19 @@ import numpy as np
 import zmq
 
 from dataloader.data.batch import Array
-from dataloader.plan.steps import Cut
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.control import POLLIN, POLLOUT, Context, Socket, dealer, events
+from dataloader.transport.control import (
+    POLLIN,
+    POLLOUT,
+    Context,
+    Socket,
+    dealer,
+    events,
+    new_context,
+)
 from dataloader.transport.host import usable_cores
-from dataloader.transport.shm.inbox import Loan, Parcel
+from dataloader.transport.parcels import Lease, Leases
 from dataloader.transport.shm.memory import private_buffer
 from dataloader.transport.tcp.ports import Port
 
@@ -33,7 +39,7 @@ def crypto_threads() -> int:
 
 
 @dataclass
-class Tap:
+class PoolConnection:
     port: Port
     sockets: list[Socket]
     since: float  # when it was last known to work
@@ -41,50 +47,53 @@ class Tap:
     reported: bool = False
 
 
-class Taps:
+class DataConnections:
     def __init__(self, address: Address, client: bytes) -> None:
         self._address, self._client = address, client
         self._context: Context | None = None
         self._local: list[bytes] = []
-        self._taps: dict[bytes, Tap] = {}
+        self._pools: dict[bytes, PoolConnection] = {}
         self.fds: list[int] = []  # to wait on, once `receive` has drained their sockets
         self.lost = False  # a connection has broken, perhaps with batches on their way
         self._broke = -math.inf
         self._turns = itertools.count()
-        self._spare: deque[Array] = deque(maxlen=MAX_SPARE)  # finalisers append, on any thread
+        self._spare: deque[Array] = deque(maxlen=MAX_SPARE)
+        self._leases: Leases[Array] = Leases()
 
     def steady(self) -> bool:
         """Whether silence means a slow link. After a break, tasks under way may yet be lost."""
-        return bool(self._taps) and time.monotonic() - self._broke > SETTLED_AFTER
+        return bool(self._pools) and time.monotonic() - self._broke > SETTLED_AFTER
 
     def _lose(self) -> None:
         self.lost, self._broke = True, time.monotonic()
 
     def reach(self) -> list[bytes]:
         """The pools whose batches can get here."""
-        return self._local + [pool for pool, tap in self._taps.items() if tap.open]
+        return self._local + [pool for pool, connection in self._pools.items() if connection.open]
 
     def unreachable(self) -> list[str]:
-        return [str(tap.port) for tap in self._taps.values() if not tap.open]
+        return [str(connection.port) for connection in self._pools.values() if not connection.open]
 
     def follow(self, pools: list[m.DataPort]) -> None:
         self._local = [each.pool for each in pools if each.host == self._address.path]
         remote = {each.pool: each for each in pools if each.host != self._address.path}
-        for pool in self._taps.keys() - remote.keys():
+        for pool in self._pools.keys() - remote.keys():
             self._lose()
-            for socket in self._taps.pop(pool).sockets:
+            for socket in self._pools.pop(pool).sockets:
                 socket.close()
-        for pool in remote.keys() - self._taps.keys():
-            self._taps[pool] = self._dial(Port(*remote[pool].port), len(remote))
-        self.fds = [socket.fileno() for tap in self._taps.values() for socket in tap.sockets]
+        for pool in remote.keys() - self._pools.keys():
+            self._pools[pool] = self._dial(Port(*remote[pool].port), len(remote))
+        self.fds = [
+            socket.fileno() for connection in self._pools.values() for socket in connection.sockets
+        ]
 
-    def _dial(self, port: Port, pools: int) -> Tap:
+    def _dial(self, port: Port, pools: int) -> PoolConnection:
         assert self._address.port
         if port.wildcard:  # on the coordinator's host
             port = Port(self._address.port.to_dial().host, port.number)
         threads = crypto_threads()
         if not self._context:
-            self._context = Context(threads)
+            self._context = new_context(threads)
             self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         sockets = []
         # Enough to keep every thread busy, and no more: each takes two of the trainer's files.
@@ -93,55 +102,57 @@ class Taps:
             sockets.append(dealer(self._context, identity, port, self._address.key))
             sockets[-1].affinity = 1 << next(self._turns) % threads
             sockets[-1].connect(str(port))
-        return Tap(port, sockets, time.monotonic())
+        return PoolConnection(port, sockets, time.monotonic())
 
-    def receive(self) -> Iterator[tuple[Cut, Parcel]]:
+    def receive(self) -> Iterator[tuple[m.Delivery, Lease]]:
         now = time.monotonic()
-        for tap in self._taps.values():
-            for socket in tap.sockets:
+        self._spare += self._leases.ended()
+        for connection in self._pools.values():
+            for socket in connection.sockets:
                 while (ready := events(socket)) & POLLIN:
-                    yield from self._read(tap, socket)
-                if socket in tap.open and not ready & POLLOUT:
-                    tap.open.remove(socket)
-                    tap.since = now
+                    yield from self._read(connection, socket)
+                if socket in connection.open and not ready & POLLOUT:
+                    connection.open.remove(socket)
+                    connection.since = now
                     self._lose()
-            if tap.open:
-                tap.reported = False
-            elif not tap.reported and now - tap.since > REPORTED_AFTER:
-                tap.reported = True
+            if connection.open:
+                connection.reported = False
+            elif not connection.reported and now - connection.since > REPORTED_AFTER:
+                connection.reported = True
                 m.log.warning(
                     "cannot reach the pool at %s, so it gets none of this client's tasks. "
                     "Check its --bind and --advertise, and any firewall",
-                    tap.port,
+                    connection.port,
                 )
 
-    def _read(self, tap: Tap, socket: Socket) -> Iterator[tuple[Cut, Parcel]]:
+    def _read(
+        self, connection: PoolConnection, socket: Socket
+    ) -> Iterator[tuple[m.Delivery, Lease]]:
         head, *frames = socket.recv_multipart(copy=False)
         try:
-            message = m.decode(head.bytes, "tap")
+            message = m.decode(head.bytes, "data")
         except m.Malformed as error:
             return m.log_refusal(error)
         if isinstance(message, m.Ping):  # the answer to a new connection
-            if socket in tap.open:
+            if socket in connection.open:
                 self._lose()
-            tap.open.add(socket)
+            connection.open.add(socket)
             return
-        buffer = self._buffer(sum(map(len, frames)))  # frames are not aligned
+        lease = self._lease(sum(map(len, frames)))  # frames are not aligned
         if frames:
-            np.concatenate([np.frombuffer(frame.buffer, np.uint8) for frame in frames], out=buffer)
-        loan = Loan(buffer, set(), len(message.batches))
-        for written in message.batches:
-            yield written[0], Parcel(loan, written)
+            pieces = [np.frombuffer(frame.buffer, np.uint8) for frame in frames]
+            np.concatenate(pieces, out=lease.buffer)
+        yield message, lease
 
-    def _buffer(self, size: int) -> Array:
+    def _lease(self, size: int) -> Lease:
         """Fresh pages are expensive, so memory is reused once no view of it lives."""
         memory = self._spare.pop() if self._spare else None
         if memory is None or not size <= len(memory) <= 2 * size:
             memory = private_buffer(size)
-        buffer = np.frombuffer(memory.data, np.uint8, size)  # not a view: it is its views' base
-        weakref.finalize(buffer, self._spare.append, memory).atexit = False
-        return buffer
+        return self._leases.lend(memory[:size], memory, shared=False)
 
     def close(self) -> None:
         if self._context:
             self._context.destroy()
+        self._leases.clear()
+        self._spare.clear()

@@ -1,0 +1,81 @@
+"""Where a loader stands. It is the one thing in a client that is not a cache.
+
+A move makes a new cursor, which replaces the old in one assignment. So whenever an interrupt comes,
+the loader stands either before a batch or after it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dataloader.client.queue import Answer, Wanted
+from dataloader.plan.shares import Position, Share, Steps
+
+
+class Due(NamedTuple):
+    """The batch to give next. Without an answer, the share has ended."""
+
+    number: int
+    answer: Answer | None
+
+
+@dataclass(slots=True)
+class Cursor:
+    share: Share
+    number: int  # no batch from here on has been taken
+    missing: tuple[int, ...] = ()  # earlier ones that were passed over, with `ordered=False`
+    taken: int = 0  # batches given since the position was last set
+    skipped: int = 0  # samples, in this epoch
+    # The next batch, once it has come. It stays here until it is given, whatever happens.
+    due: Due | None = field(default=None, compare=False)
+
+    def position(self, steps: Steps) -> Position:
+        first = self.missing[0] if self.missing else self.number
+        return steps.wrap(self.share.position(first, steps.batch_size))
+
+    def after(self, number: int, skipped: int = 0) -> "Cursor":
+        """The cursor once that batch has been given."""
+        missing = self.missing
+        if number < self.number:
+            missing = tuple(each for each in missing if each != number)
+        elif number > self.number:
+            missing += tuple(range(self.number, number))
+        ahead = max(self.number, number + 1)
+        return Cursor(self.share, ahead, missing, self.taken + 1, self.skipped + skipped)
+
+    def following(self, steps: Steps) -> "Cursor":
+        """The cursor beyond its share's end. With `repeat`, that is the same position."""
+        taken = self.taken if steps.repeat else 0
+        return Cursor(*steps.after(self.share, self.number), taken=taken)
+
+    def find(
+        self, steps: Steps, get: Callable[[Share, int], Answer | None], reach: int
+    ) -> Due | None:
+        """What is due, among the next `reach` batches of the share; None if it must be waited for."""
+        if reach == 1 and not self.missing and (answer := get(self.share, self.number)):
+            return Due(self.number, answer)
+        numbers = _upcoming(steps, self.share, self.missing, self.number, reach)
+        for number in numbers:
+            if answer := get(self.share, number):
+                return Due(number, answer)
+        return None if numbers else Due(self.number, None)
+
+    def wanted(self, steps: Steps, count: int, live: bool = False) -> Wanted:
+        """The next `count` batches. Prefetching runs on into later epochs."""
+        wanted, share, missing, number = {}, self.share, self.missing, self.number
+        for _ in range(count + 1):  # an epoch may have no batch for this rank
+            if numbers := _upcoming(steps, share, missing, number, count):
+                wanted[share], count = numbers, count - len(numbers)
+            # Reading a live source's next epoch would use its samples up.
+            if not count or (live and not steps.repeat):
+                break
+            (share, number), missing = steps.after(share, max(number, steps.end(share) or 0)), ()
+        return wanted
+
+
+def _upcoming(
+    steps: Steps, share: Share, missing: tuple[int, ...], number: int, count: int
+) -> Sequence[int]:
+    stop, end = number + count - len(missing), steps.end(share)
+    numbers = range(number, stop if end is None else min(stop, end))
+    return [*missing[:count], *numbers] if missing else numbers

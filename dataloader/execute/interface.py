@@ -1,0 +1,35 @@
+"""What a worker needs of whatever makes its batches."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from dataloader.data.timing import Stopwatch
+from dataloader.plan.orders import Order, Scan, Scanned
+from dataloader.plan.spec import Spec
+from dataloader.transport.codec import Arena
+
+
+class Maker(ABC):
+    code = ""  # a digest of the user's code, as this process has imported it
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.reading = f"{spec.name}.next"  # the name of the stage that reads the dataset
+        # Told what is about to be done and to which sample, in case that kills the process.
+        self.note: Callable[[str, int | None], None] = lambda text, index: None
+        self.watch = Stopwatch()  # its caller puts a new one here for each task
+
+    def at_once(self, order: Order, at: int) -> int:
+        """How many of an order's batches, from the one `at` that place, to make in one pass."""
+        return 1
+
+    @abstractmethod
+    def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
+        """Make up to `count` batches in `arena`, and return how many. Raises `Failed`.
+
+        If `careful`, the batch has killed workers, so each sample is first noted and tried alone.
+        """
+
+    def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
+        raise TypeError(f"{self.spec.name} has no lanes to scan")

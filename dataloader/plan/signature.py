@@ -1,0 +1,165 @@
+"""Digests that tell one pipeline from another, and are the same in every process that builds it.
+
+Code is read in full, with the functions and constants that it names. Data is only sampled, because
+it may be huge.
+"""
+
+import hashlib
+import re
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.dataset import Dataset, Pipeline
+
+MAX_VALUES = 1000  # that are looked at in each part of a pipeline
+MAX_ITEMS = 32  # of each list or dict
+_SCALARS = int | float | complex | str | bytes | None
+_STANDARD = re.escape(sysconfig.get_path("stdlib"))
+_INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^{_STANDARD}[/\\]|^<frozen ")
+
+
+def signature(pipeline: Pipeline, *facts: Any) -> str:
+    """What a service that has restarted must match."""
+    verbs = [stage.verb for stage in pipeline.stages], pipeline.max_skipped, pipeline.cached
+    found = (_outline(each) if isinstance(each, CodeType) else each for each in _walk(pipeline))
+    return _digest([facts, verbs, *found])
+
+
+def code_digest(pipeline: Pipeline) -> str:
+    """Of the user's own code, as this process has imported it. All of a service's pools must match.
+
+    Installed libraries are left out, since hosts may well have other versions of them.
+    """
+    code = (each for each in _walk(pipeline) if isinstance(each, CodeType))
+    own = {repr(_outline(each)) for each in code if not _INSTALLED.search(each.co_filename)}
+    return _digest(sorted(own))
+
+
+def _digest(values: Iterable[Any]) -> str:
+    return hashlib.sha256(ascii(list(values)).encode()).hexdigest()
+
+
+def _outline(code: Any) -> Any:
+    """What code does, without its file's name and its line numbers."""
+    if isinstance(code, CodeType):
+        return code.co_name, code.co_code, code.co_names, _outline(code.co_consts)
+    if isinstance(code, frozenset):
+        return sorted(map(repr, code))
+    return [_outline(each) for each in code] if isinstance(code, tuple) else code
+
+
+def _walk(pipeline: Pipeline) -> Iterator[Any]:
+    """The code that can be reached from a pipeline, and the settings of its datasets and callables.
+
+    Other objects are only searched for code: their values may well differ from run to run.
+    """
+    seen: dict[int, Any] = {}  # it holds the objects, so that their ids stay theirs
+    for part in (pipeline.source, pipeline.sampling, *(s.function for s in pipeline.stages)):
+        waiting, budget = deque([(part, True)]), MAX_VALUES
+        while waiting:
+            value, is_setting = waiting.popleft()
+            if not isinstance(value, type | FunctionType) and (budget := budget - 1) < 0:
+                continue
+            if isinstance(value, _SCALARS):
+                if is_setting:
+                    yield value[:256] if isinstance(value, str | bytes) else value
+            elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                if is_setting:
+                    yield value.shape, value.dtype.str, value.flat[:256].tobytes()
+            elif isinstance(value, list | tuple | dict):
+                items = islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
+                waiting += ((item, is_setting) for item in (len(value), *items))
+            elif id(value) not in seen and not isinstance(value, ModuleType):
+                seen[id(value)] = value
+                if isinstance(value, FunctionType):
+                    yield value.__code__
+                elif is_setting:
+                    yield type(value).__name__
+                has_settings = isinstance(value, Dataset) or callable(value)
+                waiting += ((inner, has_settings) for inner in _inside(value))
+
+
+def _inside(value: Any) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
+        yield from (value.__defaults__, value.__kwdefaults__)
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not yet assigned
+                yield cell.cell_contents
+        yield from _named_by(value)
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, type):
+        for kind in value.__mro__:
+            if _is_own(kind) or (_module(kind) == _module(value) and not _is_ours(kind)):
+                yield from _members(kind)
+    elif _is_ours(value) or _is_own(value) or callable(value) or hasattr(type(value), "__len__"):
+        yield type(value)
+        yield from getattr(value, "__dict__", {}).values()
+
+
+def _members(kind: type) -> Iterator[Any]:
+    for name, member in sorted(vars(kind).items()):
+        if isinstance(member, property):
+            yield member.fget
+        elif isinstance(member, cached_property):
+            yield member.func
+        elif isinstance(member, staticmethod | classmethod):
+            yield member.__func__
+        elif isinstance(member, FunctionType) or _is_constant(name, member):
+            yield member
+
+
+def _named_by(function: FunctionType) -> Iterator[Any]:
+    """The constants, functions and classes that it uses, in its own module or the user's code."""
+    if _is_ours(function):
+        return
+    names, codes = set[str](), [function.__code__]
+    for code in codes:
+        names.update(code.co_names)
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    scopes = [function.__globals__]
+    for scope in scopes:
+        for name in sorted(names & scope.keys()):
+            value = scope[name]
+            if _is_constant(name, value):
+                yield value
+            elif isinstance(value, ModuleType):
+                if _is_own(value) and not any(vars(value) is each for each in scopes):
+                    scopes.append(vars(value))
+            elif callable(value) and (_is_own(value) or _module(value) == _module(function)):
+                yield value
+
+
+def _is_constant(name: str, value: Any) -> bool:
+    """Only by its name can a constant be told from a counter or a flag that changes with use."""
+    return name.isupper() and isinstance(value, _SCALARS | tuple)
+
+
+def _module(thing: Any) -> str:
+    if isinstance(thing, ModuleType):
+        return thing.__name__
+    return str((thing if isinstance(thing, type | FunctionType) else type(thing)).__module__)
+
+
+def _is_ours(thing: Any) -> bool:
+    return _module(thing).partition(".")[0] == "dataloader"
+
+
+def _is_own(thing: Any) -> bool:
+    """Whether it is the user's, and not from an installed library."""
+    module = sys.modules.get(_module(thing))
+    if module is None or _module(thing) == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    return bool(file) and not _is_ours(thing) and not _INSTALLED.search(str(file))

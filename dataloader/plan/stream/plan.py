@@ -1,0 +1,174 @@
+"""The plan for a stream: a batch is pieces of lanes, and its affinity is the last one's lane."""
+
+import math
+
+from dataloader.data.batch import Indices
+from dataloader.data.failure import Failed, Failure
+from dataloader.plan.interface import Affinities, Answer, Length, Needed, Plan, no_such_batch
+from dataloader.plan.orders import Cut, Need, Order, Piece, Scan, Scanned, cut_of
+from dataloader.plan.shares import Share, Span
+from dataloader.plan.spec import Spec
+from dataloader.plan.stream.lanes import ENDLESS, Extents, deal
+
+MAX_AHEAD = 1 << 40  # samples; it keeps a scan's end within what a message can hold
+MAX_LANE = 1 << 56  # samples; a scan that claims more is not believed
+
+
+class StreamPlan(Plan):
+    """`sizes` has each shard's samples. Without them, it needs scans to learn the lanes' lengths.
+
+    Suppose that two lanes of unknown length take turns with batches of 10, and batch 5 is wanted.
+    That is samples 20 to 30 of lane 1, but only if both lanes have 30 samples. So the first answer
+    is a scan of each. If lane 0 turns out to have 14, it drops out after one turn, and batch 5 is
+    samples 40 to 50 of lane 1, which takes another scan. If that lane ends at 32, the epoch has 46
+    samples and no batch 5, and the answer is its `Length`.
+    """
+
+    def __init__(self, spec: Spec, sizes: Indices | None) -> None:
+        super().__init__()
+        lanes = spec.lanes
+        assert lanes
+        self._spec, self._sizes, self._lanes = spec, sizes, lanes.count
+        self.affinities = Affinities(
+            lanes.count,
+            exclusive=lanes.live,
+            cheap_to_share=lanes.skips and lanes.sized and not lanes.window,
+            cheap_to_move=lanes.skips and not lanes.live,
+        )
+
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+        spec, size = self._spec, self._spec.batch_size
+        start, length = share.start(numbers.start, size), self._length(share.epoch, share)
+        misplaced = start >= ENDLESS // 2 or (start % size > 0 and not spec.repeat)
+        if length is not None and numbers.start >= share.end(length, size):
+            if spec.size is None and (length or not spec.repeat):
+                return Length(share.epoch, length)
+            misplaced |= spec.size is not None
+        if misplaced:
+            return no_such_batch(share, numbers.start)
+        ahead = min(ahead * size * share.world_size, MAX_AHEAD)
+        try:
+            cut = self._cut(share, start, length)
+            pieces = self._locate(share, cut, ahead)
+        except Failed as failed:
+            return failed.failure
+        if isinstance(pieces, Needed):
+            return pieces
+        return self._runs(share, numbers, cut) or self._single(share, numbers, cut, pieces)
+
+    def _cut(self, share: Share, start: int, length: int | None) -> Cut:
+        if not self._spec.repeat:
+            return cut_of(share, start, self._spec.batch_size, length)
+        epoch = share.epoch
+        while length and start >= length:  # the step began in an earlier epoch than this batch
+            epoch, start = epoch + 1, start - length
+            length = self._length(epoch, share)
+        return Cut(epoch, start, self._spec.batch_size)
+
+    def _locate(self, share: Share, cut: Cut, ahead: int) -> list[Piece] | Needed:
+        """Where one batch's samples are. Raises `Failed`."""
+        spec, size = self._spec, self._spec.batch_size
+        epoch, start, left = cut.epoch, cut.start, cut.count
+        if left == 0:  # it is all repeats, so the epoch's length is known
+            start, left = (self._length(epoch, share) or 0) - 1, 1
+        if spec.size is not None:
+            # Whatever is read beyond size() is wasted, and from a live source, lost.
+            turn = size * self._lanes
+            ahead = min(ahead, max(0, spec.size - start - size) // turn * turn)
+        lead = start % size if spec.repeat else 0
+        pieces: list[Piece] = []
+        while left:
+            extents, length = self._extents(epoch, share), self._length(epoch, share)
+            self._check_length(extents.length(), start + left)
+            stop = min(start + left, ENDLESS if length is None else length)
+            located, scans = extents.locate(start, stop, size, lead, ahead)
+            if not scans and (later := self._later_ranks(share)):
+                last = stop + later * size - 1
+                scans = extents.locate(last, last + 1, size, lead, ahead)[1]
+            if scans:
+                return Needed(scans)
+            pieces += located
+            left -= stop - start
+            epoch, start, lead = epoch + 1, 0, left
+        return pieces
+
+    def _check_length(self, found: int | None, needed: int) -> None:
+        spec = self._spec
+        if found is not None and found < min(needed, max(spec.size or 0, spec.repeat)):
+            promised = f"its size() is {spec.size}" if spec.size else "repeat=True"
+            message = f"{spec.name} ended after {found} samples, but {promised}"
+            raise Failed(Failure(message, stage=spec.name))
+
+    def _later_ranks(self, share: Share) -> int:
+        """How many batches must be seen to follow this one, because its step might be dropped."""
+        unsure = share.last_batch == "drop" and self._spec.size is None
+        return max(0, share.world_size - 1 - share.rank) if unsure else 0
+
+    def _runs(self, share: Share, numbers: range, cut: Cut) -> list[Order]:
+        """A run in each lane, for as long as the lanes are certain to take regular turns."""
+        spec, size = self._spec, self._spec.batch_size
+        lead = cut.start % size if spec.repeat else 0
+        if len(numbers) == 1 or cut.epoch != share.epoch:
+            return []
+        if not (rotation := self._extents(cut.epoch, share).rotation(cut.start, size, lead)):
+            return []
+        certain = rotation.batches - self._later_ranks(share)
+        if spec.size is not None:
+            certain = min(certain, (spec.size - cut.start) // size)
+        apart, lanes = numbers.step * share.world_size, len(rotation.firsts)  # in batches
+        numbers = numbers[: len(range(0, certain, apart))]
+        if len(numbers) < 2:
+            return []
+        period = lanes // math.gcd(lanes, apart)  # after so many, the rank is back in a lane
+        orders = []
+        for at in range(min(period, len(numbers))):
+            turns, place = divmod(at * apart, lanes)
+            first = rotation.firsts[place]
+            start = first.start + turns * size
+            order = Order(
+                Span.of(share, numbers[at::period]),
+                first.lane,
+                Cut(cut.epoch, cut.start + at * apart * size, size),
+                stride=period * apart * size,
+                pieces=(Piece(cut.epoch, first.lane, start, start + size),),
+                lane_stride=period * apart // lanes * size,
+            )
+            orders.append(order)
+        return orders
+
+    def _single(self, share: Share, numbers: range, cut: Cut, pieces: list[Piece]) -> Answer:
+        """The worker that reads the last piece makes the batch, and is sent the others."""
+        others = [(piece, self._extents(piece.epoch, share).carried) for piece in pieces[:-1]]
+        missing: list[Need] = [Scan(piece, True) for piece, known in others if piece not in known]
+        if missing:
+            return Needed(missing)
+        span, carried = Span(share, numbers.start), tuple(known[p] for p, known in others)
+        return [Order(span, pieces[-1].lane, cut, pieces=tuple(pieces), carried=carried)]
+
+    def _extents(self, epoch: int, share: Share) -> Extents:
+        self.learnt.use(epoch, share)
+        if epoch not in self.learnt:
+            sizes, dealt = self._sizes, deal(self._spec, epoch)
+            have = [0 if sizes is None else int(sizes[shards].sum()) for shards in dealt]
+            self.learnt[epoch] = Extents(epoch, have, [sizes is not None] * len(have))
+        extents: Extents = self.learnt[epoch]
+        return extents
+
+    def _length(self, epoch: int, share: Share) -> int | None:
+        return self._extents(epoch, share).length() if self._spec.size is None else self._spec.size
+
+    def learn(self, need: Need, answer: Scanned) -> None:
+        assert isinstance(need, Scan)
+        if (extents := self.learnt.get(need.piece.epoch)) and 0 <= answer.have < MAX_LANE:
+            lane = need.piece.lane
+            if not extents.ended[lane]:
+                extents.have[lane] = max(extents.have[lane], answer.have)
+                extents.ended[lane] = answer.ended
+            if answer.failure:
+                extents.failures[lane] = answer.failure
+            if need.carry:
+                extents.carried[need.piece] = answer.carried
+
+    def retry(self, share: Share) -> None:
+        for epoch in self.learnt.used_by(share):
+            self.learnt[epoch].failures.clear()

@@ -1,0 +1,192 @@
+"""Deliveries as a client holds them: each layout is decoded once, and batches are sliced from it."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from dataloader.data import fields
+from dataloader.data.batch import Array, Fields, Indices
+from dataloader.data.columns import Lists, part
+from dataloader.transport import codec
+from dataloader.transport.messages import Delivery, Part
+from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_buffer, private_copy
+
+T = TypeVar("T")
+MAX_HELD = 8  # slabs that a trainer may keep views of; further batches are copied out
+
+
+class Leases(Generic[T]):
+    """Lends memory until its last view has died.
+
+    That may happen on any thread and at any instruction, so no Python code runs then: the weak
+    reference is only appended to a queue, which the owner empties.
+    """
+
+    def __init__(self) -> None:
+        self._lent: dict[int, tuple[weakref.ref[Array], T]] = {}
+        self._ended: deque[weakref.ref[Array]] = deque()
+        self.held: set[int] = set()  # the leases that the trainer has been given views of
+
+    def lend(self, memory: Array, receipt: T, shared: bool) -> "Lease":
+        buffer = np.frombuffer(memory.data, np.uint8)  # not a view, so it is its own views' base
+        watch = weakref.ref(buffer, self._ended.append)
+        self._lent[id(watch)] = watch, receipt
+        return Lease(buffer, memory, self.held, id(watch)) if shared else Lease(buffer)
+
+    def ended(self) -> Iterator[T]:
+        while self._ended:
+            self.held.discard(key := id(self._ended.popleft()))
+            yield self._lent.pop(key)[1]
+
+    def clear(self) -> None:
+        self._lent.clear()
+        self._ended.clear()
+
+
+class Lease(NamedTuple):
+    """The memory of one delivery. Every view of it keeps `buffer` alive."""
+
+    buffer: Array
+    slab: Array | None = None  # the shared mapping, which lasts from one lease to the next
+    held: set[int] | None = None
+    key: int = 0
+
+    def may_be_kept(self) -> bool:
+        """Whether the trainer may have views of it. If so, it counts as held from now on."""
+        if self.held is None or self.key in self.held:
+            return True
+        if len(self.held) >= MAX_HELD:
+            return False
+        self.held.add(self.key)
+        return True
+
+
+# A batch's fields, indices, size and pad, and a line for each sample that was skipped in it.
+Contents = tuple[Fields, Indices | None, int, int, Sequence[str]]
+
+
+class Parcel:
+    """Batches that have arrived, and share one layout."""
+
+    __slots__ = ("_columns", "_part", "lease", "nbytes", "numbers", "taken")
+
+    def __init__(self, lease: Lease, part: Part, numbers: range, nbytes: int = 0) -> None:
+        self.lease, self._part, self.numbers = lease, part, numbers
+        self.nbytes = nbytes  # of each batch
+        self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
+        self._columns: tuple[list[str], list[Any], int, int] | None = None
+
+    def open(self, number: int, copy: bool = False) -> Contents:
+        """One batch. Its large arrays are views of the lease, unless `copy`."""
+        at = self.numbers.index(number)
+        if copy or self._columns is None:
+            return self._open_afresh(at, copy or not self.lease.may_be_kept())
+        names, columns, size, pad = self._columns
+        *values, index = [column[at] for column in columns]
+        return dict(zip(names, values, strict=False)), index, size, pad, ()
+
+    def _open_afresh(self, at: int, copy: bool) -> Contents:
+        buffer, part = self.lease.buffer, self._part
+        if part.count > 1:
+            named, index, size, pad, skipped = codec.read(buffer, part, copied_below=0)
+            columns = [*named.values(), index]
+            if not part.stride or (not skipped and all(map(_repeats, columns))):
+                by_batch = [self._by_batch(column, size, copy) for column in columns]
+                if not copy:
+                    self._columns = list(named), by_batch, size, pad
+                *values, index = [column[at] for column in by_batch]
+                return dict(zip(named, values, strict=True)), index, size, pad, ()
+        copied_below = math.inf if copy else codec.COPIED_BELOW
+        named, index, size, pad, skipped = codec.read(buffer, part, at, copied_below)
+        return _finished(named), index, size, pad, skipped
+
+    def _by_batch(self, column: Any, rows: int, copy: bool) -> Any:
+        """Something that gives the column's part in each batch, by the batch's place."""
+        count, stride, buffer = self._part.count, self._part.stride, self.lease.buffer
+        if column is None:
+            return [None] * count
+        if isinstance(column, dict):
+            return _Nested({k: self._by_batch(inner, rows, copy) for k, inner in column.items()})
+        if not isinstance(column, np.ndarray):
+            return _Sliced(column, rows)
+        if stride:
+            offset, strides = address_of(column) - address_of(buffer), (stride, *column.strides)
+            batches = np.ndarray((count, *column.shape), column.dtype, buffer, offset, strides)
+        else:
+            batches = column.reshape(count, rows, *column.shape[1:])
+        if copy:
+            return _Copied(batches)
+        each = batches.nbytes // count
+        if each >= codec.COPIED_BELOW and not batches.strides[0] % ALIGN:
+            return batches
+        # A small column is copied out in one go, so that a kept label does not hold its slab.
+        strides = aligned(each), *batches.strides[1:]
+        private = private_buffer(count * strides[0])
+        copies = np.ndarray(batches.shape, batches.dtype, private, 0, strides)
+        copies[...] = batches
+        return copies
+
+
+def parcels(delivery: Delivery, lease: Lease) -> Iterator[Parcel]:
+    numbers, each = delivery.span.numbers, len(lease.buffer) // delivery.span.count
+    for each_part in delivery.parts:
+        yield Parcel(lease, each_part, numbers[: each_part.count], each)
+        numbers = numbers[each_part.count :]
+
+
+def _repeats(column: Any) -> bool:
+    """Whether the batches of a part with a stride can be sliced from one view of this column."""
+    return column is None or (isinstance(column, np.ndarray) and column.ndim > 0 < column.size)
+
+
+@dataclass(slots=True)
+class _Nested:
+    columns: dict[str, Any]
+
+    def __getitem__(self, at: int) -> Fields:
+        return {name: column[at] for name, column in self.columns.items()}
+
+
+@dataclass(slots=True)
+class _Sliced:
+    column: Any
+    rows: int
+
+    def __getitem__(self, at: int) -> Any:
+        return _finished(self.column[at * self.rows : (at + 1) * self.rows], copy=True)
+
+
+@dataclass(slots=True)
+class _Copied:
+    batches: Array
+
+    def __getitem__(self, at: int) -> Array:
+        return _aligned_copy(self.batches[at])
+
+
+def _finished(column: Any, copy: bool = False) -> Any:
+    """A batch's column as the trainer gets it. This is where Python lists are built."""
+    if isinstance(column, dict):
+        return {name: _finished(inner, copy) for name, inner in column.items()}
+    if type(column) is not Lists:
+        if copy and isinstance(column, np.ndarray):
+            return _aligned_copy(column)
+        return fields.copied(column) if copy else column
+    first, last = column.offsets[0], column.offsets[-1]
+    values, offsets = _finished(part(column.values, first, last), copy), column.offsets - first
+    return (
+        {"values": values, "offsets": offsets}
+        if column.flat
+        else list(Lists(values, offsets, False))
+    )
+
+
+def _aligned_copy(array: Array) -> Array:
+    return np.ndarray(
+        array.shape, array.dtype, *private_copy(array.reshape(-1).view(np.uint8).data)
+    )
