@@ -47,7 +47,7 @@ class SeededSampler(Sampler):
 
 
 class SeekableSampler(SeededSampler):
-    """A sampler that computes any part of an epoch on its own, in no memory per sample."""
+    """A sampler that computes any part of an epoch on its own. See `is_seekable`."""
 
     def indices(self, epoch: int = 0) -> Indices:
         return self._between(whole("epoch", epoch), 0, self._size)
@@ -55,6 +55,17 @@ class SeekableSampler(SeededSampler):
     @abstractmethod
     def _between(self, epoch: int, start: int, stop: int) -> Indices:
         """`indices(epoch)[start:stop]`, for 0 <= start <= stop <= size."""
+
+    def _seeks(self, samples: int | None) -> bool:
+        return type(self).indices is SeekableSampler.indices
+
+
+def is_seekable(sampler: object, samples: int | None = None) -> bool:
+    """Whether `_between` can stand in for `indices`, on a dataset of `samples` if that is given.
+
+    It cannot once a subclass overrides `indices`.
+    """
+    return isinstance(sampler, SeekableSampler) and sampler._seeks(samples)
 
 
 @register("sequential")

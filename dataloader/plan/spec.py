@@ -22,8 +22,8 @@ from dataloader.plan.samplers import (
     BatchSampler,
     RandomSampler,
     Sampler,
-    SeekableSampler,
     SequentialSampler,
+    is_seekable,
 )
 from dataloader.plan.shares import LastBatch
 from dataloader.plan.signature import signature
@@ -154,7 +154,7 @@ def describe(
         last_batch=last_batch,
         max_skipped=pipeline.max_skipped,
         lanes=lanes,
-        seekable=getattr(type(sampling), "indices", None) is SeekableSampler.indices,
+        seekable=is_seekable(sampling, identity["size"]),
         identity=identity,
         signature=signature(pipeline, identity, batch_size),
     )

@@ -1,6 +1,7 @@
 """Samplers that take a number for each sample: its weight, or its length."""
 
 import zlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ from dataloader.data.batch import Array, Indices
 from dataloader.data.context import digest
 from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
-from dataloader.plan.samplers import SeededSampler
+from dataloader.plan.samplers import SeededSampler, SeekableSampler
 from dataloader.plan.shuffle import permute
 from dataloader.sources.arrays import Arrays
 
+PART = 1 << 16  # numbers worked on at once, few enough to stay in the CPU's cache
+
 
 @register("weighted")
-class WeightedSampler(SeededSampler):
+class WeightedSampler(SeekableSampler):
     """Draws samples with chances in proportion to their weights.
 
     Args:
@@ -46,19 +49,40 @@ class WeightedSampler(SeededSampler):
         return f"weights {_checksum(self._weights)}, replacement={bool(self._replacement)}"
 
     def indices(self, epoch: int = 0) -> Indices:
+        if self._replacement:
+            return _look_up(_cumulative(self._weights), self._uniform(epoch, 0, self._size))
+        # The first to arrive, when each waits an exponential time at the rate of its weight.
         possible: Indices = np.flatnonzero(self._weights)
-        weights = self._weights[possible].astype(np.float64)
+        arrivals = np.empty(len(possible))
+        for start in range(0, len(possible), PART):
+            weights = self._weights[possible[start : start + PART]].astype(np.float64)
+            uniform = self._uniform(epoch, start, start + len(weights))
+            arrivals[start : start + PART] = np.log(-np.log(uniform)) - np.log(weights)
+        return possible[_smallest(arrivals, self._size)]
+
+    def _seeks(self, samples: int | None) -> bool:
+        # Surplus weights can give an index outside the dataset, and only whole epochs are checked.
+        fits = samples is None or len(self._weights) <= samples
+        return type(self).indices is WeightedSampler.indices and bool(self._replacement) and fits
+
+    def _between(self, epoch: int, start: int, stop: int) -> Indices:
+        assert self._replacement
+        return _look_up(self._edges, self._uniform(epoch, start, stop))
+
+    def _uniform(self, epoch: int, start: int, stop: int) -> Array:
+        """Part of an epoch's random numbers, each above 0 and below 1."""
         # numpy keeps a bit generator's output the same in every version, but not `choice`'s.
         bits = np.random.PCG64(int.from_bytes(digest(*self._key(b"weighted", epoch))))
-        count = self._size if self._replacement else len(possible)
-        uniform = ((bits.random_raw(count) >> np.uint64(12)) + 0.5) / 2.0**52
-        if self._replacement:
-            edges = np.cumsum(weights / weights.max())
-            drawn: Indices = edges[:-1].searchsorted(uniform * edges[-1], "right")
-            return possible[drawn]
-        # The first to arrive, when each waits an exponential time at the rate of its weight.
-        arrivals = np.log(-np.log(uniform)) - np.log(weights)
-        return possible[np.argsort(arrivals, kind="stable")[: self._size]]
+        bits.advance(int(start))
+        return ((bits.random_raw(stop - start) >> np.uint64(12)) + 0.5) / 2.0**52
+
+    @cached_property
+    def _edges(self) -> Array:
+        return _cumulative(self._weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the edges, which are large and quick to compute again."""
+        return {name: value for name, value in vars(self).items() if name != "_edges"}
 
 
 @register("bucket")
@@ -84,15 +108,66 @@ class BucketSampler(SeededSampler):
         return f"lengths {_checksum(self._lengths)}, {self.window} batches of {self.batch_size}"
 
     def indices(self, epoch: int = 0) -> Indices:
-        order = permute(self._key(b"bucket", epoch), self._size)
+        key, order = self._key(b"bucket", epoch), np.empty(self._size, np.int64)
+        for start in range(0, self._size, PART):
+            order[start : start + PART] = permute(key, self._size, start, start + PART)
+        lengths = self._lengths
+        if lengths.dtype.kind in "iu" and lengths.max(initial=0) < 1 << 16:
+            lengths = lengths.astype(np.uint16)  # numpy sorts these by radix, which is far quicker
         # The short batch stays last, or it would shift every later cut. It is set aside before
         # sorting, so that dropping it favours no length.
         full, rest = np.split(order, [self._size - self._size % self.batch_size])
         for start in range(0, len(full), span := self.window * self.batch_size):
             window = full[start : start + span]
-            window[:] = window[self._lengths[window].argsort(kind="stable")]
+            window[:] = window[lengths[window].argsort(kind="stable")]
         batches = full.reshape(-1, self.batch_size)
         return np.append(batches[permute(self._key(b"buckets", epoch), len(batches))], rest)
+
+
+def _cumulative(weights: Array) -> Array:
+    """Where each sample's share ends, up to the last sample that can be drawn."""
+    stop = len(weights) - int(np.argmax(weights[::-1] != 0))
+    edges = weights[:stop].astype(np.float64)
+    edges /= edges.max()  # so that the sum cannot overflow
+    return np.cumsum(edges, out=edges)
+
+
+def _look_up(edges: Array, uniform: Array) -> Indices:
+    """The sample in whose share each number falls."""
+    drawn = np.empty(len(uniform), np.int64)
+    for start in range(0, len(uniform), PART):
+        # In rising order, each search finds most of its path already in the CPU's cache.
+        order = start + uniform[start : start + PART].argsort()
+        drawn[order] = edges[:-1].searchsorted(uniform[order] * edges[-1], "right")
+    return drawn
+
+
+def _smallest(values: Array, count: int) -> Indices:
+    """`values.argsort(kind="stable")[:count]`, without the cost of a stable sort."""
+    if 0 < count < len(values) // 2:
+        near: Indices = np.flatnonzero(values <= np.partition(values, count - 1)[count - 1])
+        return near[_stable_order(values[near])[:count]]
+    return _stable_order(values)[:count]
+
+
+def _stable_order(values: Array) -> Indices:
+    """For float64 values that are seldom equal."""
+    # Integers in the same order as the floats. With each place in its key's low bits, a plain sort
+    # does the work of a far slower argsort.
+    keys = values.view(np.int64) >> 63
+    keys &= (1 << 63) - 1
+    keys ^= values.view(np.int64)
+    low = (1 << len(values).bit_length()) - 1
+    keys &= ~low
+    keys |= np.arange(len(values))
+    keys.sort()
+    order: Indices = keys & low
+    # Values that differ only in those low bits are still in the order of their places.
+    keys &= ~low
+    same = keys[1:] == keys[:-1]
+    close = np.flatnonzero(np.append(same, False) | np.append(False, same))
+    order[close] = order[close][values[order[close]].argsort(kind="stable")]
+    return order
 
 
 def _checksum(values: Array) -> str:

@@ -1,9 +1,16 @@
 """The built-in samplers and users' own."""
 
+import hashlib
+import struct
+import tracemalloc
+from itertools import islice
+
 import numpy as np
 import pytest
 
 import dataloader as dl
+from dataloader.samplers import BucketSampler, WeightedSampler
+from tests.support import Numbers
 
 DATA = dl.datasets.Arrays(data=np.arange(10))
 
@@ -124,3 +131,104 @@ def test_wrong_indices_are_refused(values, message):
 def test_mistakes(call, message):
     with pytest.raises(dl.ConfigError, match=message):
         call()
+
+
+def uniform(seed, epoch, count):
+    """The random numbers behind a weighted sampler's epoch. Checkpoints depend on them."""
+    key = hashlib.blake2b(struct.pack("<2Q", seed, epoch), digest_size=16, person=b"weighted")
+    raw = np.random.PCG64(int.from_bytes(key.digest())).random_raw(count)
+    return ((raw >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def plain_draws(weights, size, replacement, seed, epoch):
+    possible = np.flatnonzero(weights)
+    weights = weights[possible].astype(np.float64)
+    if replacement:
+        edges = np.cumsum(weights / weights.max())
+        return possible[edges[:-1].searchsorted(uniform(seed, epoch, size) * edges[-1], "right")]
+    arrivals = np.log(-np.log(uniform(seed, epoch, len(weights)))) - np.log(weights)
+    return possible[arrivals.argsort(kind="stable")[:size]]
+
+
+SPREAD = np.random.default_rng(0).random(150_000)
+WEIGHTS = {
+    "one": np.array([0, 0, 2, 0]),
+    "booleans": SPREAD[:500] < 0.3,
+    "float32": SPREAD.astype(np.float32),
+    "zeros at both ends": np.pad(SPREAD * (SPREAD < 0.6), 50),
+    "skewed": SPREAD**60,
+    "extreme": 10 ** (SPREAD[:999] * 628 - 320),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("replacement", [True, False])
+def test_weighted_draws_are_the_plain_methods(name, replacement):
+    weights = WEIGHTS[name]
+    possible = np.count_nonzero(weights)
+    for epoch, size in enumerate([0, 1, possible // 10, possible * 3 // 4, possible]):
+        drawn = WeightedSampler(weights, size, replacement, seed=3).indices(epoch)
+        expected = plain_draws(weights, size, replacement, 3, epoch)
+        np.testing.assert_array_equal(drawn, expected, strict=True)
+
+
+@pytest.mark.parametrize("size", [100, 2000, 5000])
+def test_ties_and_near_ties_without_replacement(size):
+    # Weights in proportion to the waiting times make all arrive at one of three moments.
+    weights = -np.log(uniform(3, 0, 5000)) * np.array([0.5, 1, 3])[np.arange(5000) % 3]
+    drawn = WeightedSampler(weights, size, replacement=False, seed=3).indices()
+    assert drawn.tolist() == plain_draws(weights, size, False, 3, 0).tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("replacement", [True, False])
+def test_a_loader_resumes_weighted_draws_and_crosses_epochs(workers, replacement):
+    weights, size = WEIGHTS["zeros at both ends"], 40_000
+    options = {"sampler": WeightedSampler(weights, size, replacement), "seed": 3, "repeat": True}
+    with dl.Loader(Numbers(len(weights)), 7000, workers=workers, **options) as loader:
+        loader.load_state_dict(loader.state_dict() | {"samples": 20_001})
+        drawn = np.concatenate([batch.index for batch in islice(loader, 6)])
+    expected = np.concatenate([plain_draws(weights, size, replacement, 3, e) for e in range(2)])
+    assert drawn.tolist() == expected[20_001:62_001].tolist()
+
+
+def test_the_first_weighted_batch_does_not_draw_the_whole_epoch():
+    sampler = WeightedSampler(np.arange(10), size=5_000_000)
+    tracemalloc.start()
+    try:
+        with dl.Loader(DATA, 8, sampler=sampler, workers=0) as loader:
+            assert (
+                loader.peek().index.tolist() == plain_draws(np.arange(10), 8, True, 0, 0).tolist()
+            )
+        assert tracemalloc.get_traced_memory()[1] < 8 * sampler.size()
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("base", "argument"), [(WeightedSampler, [1] * 10), (dl.RandomSampler, 10)]
+)
+def test_a_subclass_of_a_built_in_sampler_decides_the_order(base, argument):
+    class Reversed(base):
+        def indices(self, epoch=0):
+            return super().indices(epoch)[::-1]
+
+    expected = base(argument, seed=0).indices()[::-1].tolist()
+    assert orders(1, sampler=Reversed(argument), batch_size=10) == [[expected]]
+
+
+def test_a_weight_beyond_the_dataset_is_refused_when_drawn():
+    sampler = WeightedSampler([0] * 10 + [1])
+    with (
+        dl.Loader(Numbers(10), sampler=sampler, workers=0) as loader,
+        pytest.raises(dl.DataError, match="index 10 is outside a dataset of 10"),
+    ):
+        loader.peek()
+
+
+@pytest.mark.parametrize("longest", [50, 65_535, 65_536, 1 << 20])
+def test_buckets_are_the_same_for_whole_and_fractional_lengths(longest):
+    lengths = np.minimum(SPREAD * longest * 1.1, longest).astype(np.int64)
+    whole, fractional = (BucketSampler(x, 32, seed=1).indices() for x in (lengths, lengths / 4))
+    assert whole.tolist() == fractional.tolist()
+    assert sorted(whole.tolist()) == list(range(len(lengths)))
