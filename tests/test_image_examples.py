@@ -4,14 +4,12 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.chart import LONGEST, draw
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 
 def accuracy(example, *arguments):

@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dataloader as dl
 from dataloader import iterators
+from tests.support import ROOT
 
 
 @dl.register("test_words")
@@ -92,7 +92,7 @@ def test_prefetcher_runs_your_iterator_in_a_worker():
 
 
 def listing(*arguments, path):
-    environment = os.environ | {"PYTHONPATH": f"{path}:{Path(__file__).parent.parent}"}
+    environment = os.environ | {"PYTHONPATH": f"{path}:{ROOT}"}
     command = [sys.executable, "-m", "dataloader.cli.main", "list", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

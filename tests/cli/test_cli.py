@@ -1,9 +1,6 @@
 import importlib.metadata
-import os
 import re
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,9 +8,8 @@ import psutil
 import pytest
 
 import dataloader as dl
+from tests.support import COMMAND, ROOT, interpreter
 
-ROOT = Path(__file__).parents[2]
-COMMAND = "-m", "dataloader.cli.main"
 NUMBERS = '[dataset]\ntype = "arrays"\ndata = [0, 1, 2, 3, 4]\n[loader]\nbatch_size = 2\n'
 BATCHES = [[0, 1], [2, 3], [4]]
 
@@ -24,17 +20,7 @@ def python(tmp_path):
     with ExitStack() as started:
 
         def python(*arguments, cwd=tmp_path):
-            process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                cwd=cwd,
-                env=os.environ | {"PYTHONPATH": str(ROOT)},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            started.enter_context(process)
-            started.callback(process.terminate)
-            return process
+            return started.enter_context(interpreter(*arguments, cwd=cwd))
 
         yield python
 

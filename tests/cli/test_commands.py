@@ -4,11 +4,9 @@ import logging
 import re
 import signal
 import socket
-import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +18,7 @@ import dataloader as dl
 from dataloader.cli.main import main
 from dataloader.cli.metrics import Exporter
 from dataloader.transport.tcp.keys import write_key
-from tests.support import Numbers, until
+from tests.support import Numbers, command, until
 
 ODD = '[/red]:x:"\x1b[2J\n'
 OWN = f"""
@@ -99,21 +97,6 @@ def rows(output):
     return [" ".join(line.split()) for line in output.splitlines()]
 
 
-@contextmanager
-def started(*arguments):
-    with subprocess.Popen(
-        [sys.executable, "-m", "dataloader.cli.main", *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
 def test_status_and_scale(address):
     def odd(fields):
         return fields
@@ -139,7 +122,7 @@ def test_status_and_scale(address):
         run("scale", 2, "--connect", address, "--pool", "local")
         until(lambda: report()["workers"] == 2)
         assert "no pool named 'x'" in run("scale", 1, "--connect", address, "--pool", "x", status=1)
-        with started("status", "--connect", address, "--watch", "--json") as watch:
+        with command("status", "--connect", address, "--watch", "--json") as watch:
             assert [json.loads(watch.stdout.readline())["workers"] for _ in range(2)] == [2, 2]
             watch.send_signal(signal.SIGINT)
             assert watch.wait() == 0
@@ -151,15 +134,15 @@ def test_status_over_tcp(tmp_path):
         assert "Numbers at tcp://" in run("status", "--connect", service.address, "--key", key)
 
 
-@pytest.mark.parametrize("command", [["status"], ["status", "--watch"], ["scale", 1]])
-def test_no_service_is_status_1(address, command):
-    output = run(*command, "--connect", address, "--timeout", 0.1, status=1)
+@pytest.mark.parametrize("arguments", [["status"], ["status", "--watch"], ["scale", 1]])
+def test_no_service_is_status_1(address, arguments):
+    output = run(*arguments, "--connect", address, "--timeout", 0.1, status=1)
     assert f"no service answered at {address}" in output
 
 
 def test_metrics(config, address):
     arguments = config("odd"), "--bind", address, "--workers", 1, "--metrics", 0
-    with started("serve", *arguments) as serve:
+    with command("serve", *arguments) as serve:
         port = re.search(r"http://127\.0\.0\.1:(\d+)/metrics", serve.stdout.readline())[1]
         assert any("serving" in line for line in serve.stdout)
         with dl.connect(address) as loader:

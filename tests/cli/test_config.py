@@ -9,8 +9,9 @@ import dataloader as dl
 from dataloader.cli import config
 from dataloader.data import registry
 from tests.sources.test_mnist import write as write_mnist
+from tests.support import ROOT
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = ROOT / "configs"
 MODULE = """
 from __future__ import annotations
 from pathlib import Path

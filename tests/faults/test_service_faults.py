@@ -1,9 +1,7 @@
 """Pools, coordinators, whole services and trainers that die."""
 
-import os
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dataloader as dl
+from tests import support
 from tests.faults.test_worker_faults import (
     BATCH,
     SHARDS,
@@ -28,20 +27,8 @@ from tests.support import Numbers, Shards, descendants, digest, digests, gone, s
 def command():
     """Starts `dataloader ARGUMENTS` in a process group of its own, as a shell does."""
     with ExitStack() as started:
-
-        def command(*arguments):
-            process = subprocess.Popen(
-                [sys.executable, "-m", "dataloader.cli.main", *map(str, arguments)],
-                env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
-                stderr=subprocess.PIPE,
-                text=True,
-                process_group=0,
-            )
-            started.enter_context(process)
-            started.callback(kill, process)
-            return process
-
-        yield command
+        options = {"stop": kill, "stdout": None, "stderr": subprocess.PIPE, "process_group": 0}
+        yield lambda *arguments: started.enter_context(support.command(*arguments, **options))
 
 
 def kill(process):

@@ -15,6 +15,9 @@ import psutil
 
 import dataloader as dl
 
+ROOT = Path(__file__).parents[2]
+COMMAND = "-m", "dataloader.cli.main"
+
 
 def descendants(role=None, root=None):
     """Our processes under `root`: all, or each "keeper", "coordinator", "pool" or "worker"."""
@@ -144,21 +147,32 @@ def slabs(pid=None):
 
 
 @contextmanager
-def script(source, *arguments, **options):
-    """A running Python program that can import these helpers."""
-    header = "import sys, os, numpy as np, dataloader as dl\nfrom tests.support import *\n"
-    with subprocess.Popen(
-        [sys.executable, "-uc", header + textwrap.dedent(source), *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        **options,
-    ) as process:
+def running(arguments, stop=subprocess.Popen.terminate, **options):
+    """A process with its output in `stdout`, as text. On leaving, it is stopped and waited for."""
+    options = {"stdout": subprocess.PIPE, "text": True} | options
+    with subprocess.Popen(list(map(str, arguments)), **options) as process:
         try:
             yield process
         finally:
-            process.kill()
+            stop(process)
+
+
+def interpreter(*arguments, **options):
+    """A running Python that imports this tree from any folder, with its errors in `stdout` too."""
+    defaults = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stderr": subprocess.STDOUT}
+    return running([sys.executable, *arguments], **defaults | options)
+
+
+def command(*arguments, **options):
+    """A running `dataloader ARGUMENTS`."""
+    return interpreter(*COMMAND, *arguments, **options)
+
+
+def script(source, *arguments, **options):
+    """A running Python program that can import these helpers. It is killed on leaving."""
+    header = "import sys, os, numpy as np, dataloader as dl\nfrom tests.support import *\n"
+    program = [sys.executable, "-uc", header + textwrap.dedent(source), *arguments]
+    return running(program, subprocess.Popen.kill, cwd=ROOT, stdin=subprocess.PIPE, **options)
 
 
 def gone(processes):

@@ -11,13 +11,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
 import dataloader as dl
 from dataloader.transport.tcp.keys import write_key
-from tests.support import Numbers, digests, noisy, until
+from tests.support import COMMAND, ROOT, Numbers, digests, noisy, running, until
 
 HOSTS = {name: f"10.7.0.{n}" for n, name in enumerate(["head", "a", "b", "rank0", "rank1"], 1)}
 ADDRESS, DATA_PORT = f"tcp://{HOSTS['head']}:5555", 5556
@@ -71,14 +70,11 @@ class Cluster:
         write_key(folder / "key")
         (folder / "mine.py").write_text(MODULE)
         (folder / "job.toml").write_text(CONFIG)
-        self.start("head", "-m", "dataloader.cli.main", "serve", "job.toml")
+        self.start("head", *COMMAND, "serve", "job.toml")
         self.ranks = [self.start(f"rank{rank}", "-uc", RANK, str(rank)) for rank in (0, 1)]
 
     def _spawn(self, command, **options):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        process = self._stack.enter_context(subprocess.Popen(command, **pipes, **options))
-        self._stack.callback(process.terminate)
-        return process
+        return self._stack.enter_context(running(command, stdin=subprocess.PIPE, **options))
 
     def _namespace(self):
         holder = self._spawn(["unshare", "--net", "sh", "-c", "echo made; exec cat"])
@@ -94,7 +90,7 @@ class Cluster:
 
     def start(self, host, *arguments, cwd=None):
         environment = os.environ | {
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": str(ROOT),
             "DATALOADER_ADDRESS": ADDRESS,
             "DATALOADER_KEY": str(self.folder / "key"),
             "HOST": host,
@@ -105,7 +101,7 @@ class Cluster:
 
     def pool(self, host, cwd=None):
         options = "-n", "1", "--name", host, "--bind", f"0.0.0.0:{DATA_PORT}"
-        return self.start(host, "-m", "dataloader.cli.main", "worker", *options, cwd=cwd)
+        return self.start(host, *COMMAND, "worker", *options, cwd=cwd)
 
     def log(self, host):
         return (self.folder / f"{host}.log").read_text()

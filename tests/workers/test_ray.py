@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -17,9 +18,8 @@ from click.testing import CliRunner
 import dataloader as dl
 from dataloader.cli.main import worker
 from dataloader.transport.tcp.keys import read_key, write_key
-from tests.support import descendants, digest, digests, gone, until
+from tests.support import ROOT, command, descendants, digest, digests, gone, until
 
-ROOT = Path(__file__).parents[2]
 ISOLATED = (
     *("unshare", "--map-current-user", "--keep-caps", "--net", "--pid", "--mount-proc"),
     *("--kill-child", "sh", "-c", 'ip link set lo up && exec "$@"', "-"),
@@ -103,11 +103,12 @@ def run_job(folder):
     def free_cpus():
         return ray.available_resources().get("CPU", 0)
 
-    with dl.serve(data, 4, shuffle=True, workers=0, bind="tcp://0.0.0.0:0", key=key) as service:
+    with (
+        dl.serve(data, 4, shuffle=True, workers=0, bind="tcp://0.0.0.0:0", key=key) as service,
+        ExitStack() as started,
+    ):
         options = "--ray", cluster, "-n", "2", "--connect", service.address, "--key", key
-        command = subprocess.Popen(
-            [sys.executable, "-m", "dataloader.cli.main", "worker", *options]
-        )
+        pools = started.enter_context(command("worker", *options, stdout=None, stderr=None))
         ray.init(cluster)
         first = workers(2)
         with dl.connect(service.address, key, prefetch=4, timeout=30) as loader:
@@ -129,8 +130,8 @@ def run_job(folder):
         until(lambda: gone([killed]))
         service.scale(2)
         last = workers(2)
-        command.terminate()
-        assert command.wait() == 0
+        pools.terminate()
+        assert pools.wait() == 0
         until(lambda: gone(last))
 
         # This process joined Ray by itself, and shipped nothing.
