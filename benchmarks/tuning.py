@@ -11,10 +11,10 @@ import numpy as np
 
 import dataloader as dl
 from dataloader.client.clock import Clock
-from dataloader.coordinator.metrics import Books
+from dataloader.coordinator.metrics import Metrics
 from dataloader.data.timing import Stopwatch
-from dataloader.plan.steps import Cut
 from dataloader.transport import messages as m
+from dataloader.transport.reports import SlowBatch
 
 from .consumer import epochs, throughput, touch
 from .machine import cpu_seconds
@@ -76,18 +76,18 @@ def timing_cost(seconds: float) -> tuple[float, float]:
 
 
 def _per_run(stages: list[str]) -> float:
-    books, clock, cut = Books(), Clock(), Cut(0, 0, 64)
+    metrics, clock = Metrics(), Clock()
     clock.waited(time.monotonic())
 
     def timed() -> None:
         watch = Stopwatch()
         for stage in [*stages, "sending"]:
             watch.lap(stage)
-        done = m.Done(1, 1, stages=watch.seconds, slowest=(time.monotonic(), cut))
-        books.advance(time.monotonic(), 2)
-        books.task(m.decode(m.encode(done), "coordinator"))
-        books.advance(time.monotonic(), 2)
-        books.client(m.decode(m.encode(m.Ask([], [], clock.lap())), "coordinator").timing)
+        done = m.Done(1, 1, stages=watch.seconds, slowest=SlowBatch(0, 0, time.monotonic()))
+        metrics.advance(time.monotonic(), 2)
+        metrics.task(m.decode(m.encode(done), "coordinator"))
+        metrics.advance(time.monotonic(), 2)
+        metrics.client(m.decode(m.encode(m.Ask([], [], clock.lap())), "coordinator").timing)
 
     def bare() -> None:
         m.decode(m.encode(m.Done(1, 1)), "coordinator")

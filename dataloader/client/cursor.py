@@ -51,7 +51,7 @@ class Cursor:
     def find(
         self, steps: Steps, get: Callable[[Share, int], Answer | None], reach: int
     ) -> Due | None:
-        """What is due, among the next `reach` batches of the share; None if it must be waited for."""
+        """What is due, among the next `reach` batches of the share; None if it has not come."""
         if reach == 1 and not self.missing and (answer := get(self.share, self.number)):
             return Due(self.number, answer)
         numbers = _upcoming(steps, self.share, self.missing, self.number, reach)

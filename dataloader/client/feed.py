@@ -118,8 +118,7 @@ class ServiceFeed:
         self._shield.call(self._renew, want(self.protocol.room))
 
     def forget(self, batch: Span | None = None) -> None:
-        """Give up one answer, or all. They are asked for again when next wanted."""
-        self._shield.call(self._forget, batch)
+        self._shield.call(self.protocol.forget, batch)
 
     def report(self) -> Report:
         self._report, deadline = None, time.monotonic() + control.ABSENCE
@@ -155,13 +154,6 @@ class ServiceFeed:
         self.protocol.want(wanted)
         with suppress(ServiceError):  # the batch at hand is good, and a wait would raise again
             self._receive(0)
-
-    def _forget(self, batch: Span | None) -> None:
-        queue = self.protocol.queue
-        if batch is None:
-            queue.clear()
-        elif queue.get(batch.share, batch.first):
-            queue.spend(batch.share, batch.numbers)
 
     def _pump(self, wanted: Wanted, seconds: float, find: Callable[[], object]) -> None:
         """One round of a wait. It ends early when what is wanted may have changed."""

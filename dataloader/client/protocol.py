@@ -14,7 +14,7 @@ from dataloader.client.clock import Clock
 from dataloader.client.queue import Queue, Wanted
 from dataloader.data.failure import printable
 from dataloader.plan.interface import Length
-from dataloader.plan.shares import Share
+from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 from dataloader.transport import messages as m
 from dataloader.transport.parcels import Parcel
@@ -68,6 +68,13 @@ class Protocol:
             oldest = min(share.epoch for share in wanted) - 1
             for epoch in [epoch for epoch in self.lengths if epoch < oldest]:
                 del self.lengths[epoch]
+
+    def forget(self, batch: Span | None = None) -> None:
+        """Give up one answer, or all. They are asked for again when next wanted."""
+        if batch is None:
+            self.queue.clear()
+        elif self.queue.get(batch.share, batch.first):
+            self.queue.spend(batch.share, batch.numbers)
 
     def say_hello(self) -> None:
         if self.spec and not self.broken:

@@ -1,4 +1,4 @@
-"""Holding a service's address while its dataset is built, so that peers know it is worth waiting."""
+"""Holding a service's address while its dataset is built, so that peers know to wait."""
 
 import os
 import threading

@@ -64,9 +64,7 @@ class Placement:
         registry = self._registry
         if spare := next((w for w in registry.unattached if _is_able(w, reach)), None):
             return spare
-        if (
-            len(registry.workers) > 2 * self._affinities.in_use
-        ):  # too many to search, and they share
+        if len(registry.workers) > 2 * self._affinities.in_use:  # too many to search
             free = registry.free(reach)
             return free if free and free.affinity is None else None
         able = (w for w in registry.workers.values() if w.affinity is None and _is_able(w, reach))

@@ -95,7 +95,7 @@ class Dispatcher:
         return True
 
     def _start(self, order: Order, credits: Credits, worker: Worker) -> None:
-        """Send an order as one task, or as several if it is shared in part or has killed workers."""
+        """Send an order as one task, or several if it is shared in part or has killed workers."""
         deaths: Mapping[int, int] = self._table.deaths.get(credits.share) or {}
         while True:
             sharers, count = self._table.sharers(credits, order.span, worker)

@@ -5,8 +5,8 @@
 3. An attempt that is lost, cut short or overdue returns its credits to the front of the queue.
 4. Nothing here is durable. A peer that we do not know is greeted, and tells us what it needs.
 
-This file only routes events. A credit is entered in the `CreditTable`, the `Dispatcher` puts it in a
-task for a worker of the `WorkerRegistry`, and the `Tracker` sees that task to its end.
+This file only routes events. A credit is entered in the `CreditTable`, the `Dispatcher` puts it in
+a task for a worker of the `WorkerRegistry`, and the `Tracker` sees that task to its end.
 """
 
 from collections.abc import Iterable

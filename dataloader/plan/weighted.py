@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Indices
 from dataloader.data.context import digest
 from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.plan.samplers import SeededSampler, SeekableSampler
 from dataloader.plan.shuffle import permute
-from dataloader.sources.arrays import Arrays
 
 PART = 1 << 16  # numbers worked on at once, few enough to stay in the CPU's cache
 
@@ -175,7 +175,7 @@ def _checksum(values: Array) -> str:
 
 
 def _per_sample(name: str, values: Any) -> Array:
-    array = Arrays(**{name: values}).fields[name]
+    array = as_column(name, values)
     if array.ndim != 1 or array.dtype.kind not in "biuf":
         raise ConfigError(f"{name} needs one number per sample, got {array.dtype} {array.shape}")
     if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):

@@ -1,11 +1,10 @@
 """Arrays in memory or in `.npy` files."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
@@ -22,7 +21,7 @@ class Arrays(RandomDataset):
     thread_safe = rowwise = True
 
     def __init__(self, **fields: Any) -> None:
-        self.fields = {name: _column(name, value) for name, value in fields.items()}
+        self.fields = {name: as_column(name, value) for name, value in fields.items()}
         lengths = {name: len(column) for name, column in self.fields.items()}
         if len(set(lengths.values())) != 1:
             raise ConfigError(
@@ -51,23 +50,3 @@ def checked(indices: Indices, size: int) -> Indices:
         bad = rows[(rows < 0) | (rows >= size)][0]
         raise IndexError(f"index {bad} is outside a dataset of {size} samples")
     return rows
-
-
-def _column(name: str, value: Any) -> Array:
-    if isinstance(value, str | os.PathLike):
-        try:
-            value = np.lib.format.open_memmap(Path(value).expanduser().absolute(), mode="r")
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"field {name!r}: cannot map {str(value)!r}: {error}. "
-                "It must be a whole .npy file of numbers, as numpy.save writes"
-            ) from error
-    try:
-        # numpy's own type for bytes drops trailing zeros.
-        raw = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
-        column: Array = np.asarray(value, object if raw else None)
-    except ValueError as error:
-        raise ConfigError(f"field {name!r} is not an array: {error}") from error
-    if column.ndim == 0:
-        raise ConfigError(f"field {name!r} needs one row per sample, got {value!r}")
-    return column

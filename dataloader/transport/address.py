@@ -114,7 +114,7 @@ class Address:
 
 
 def restore_folder(path: str) -> bool:
-    """True if a socket's file is gone, as after a cleaning of /tmp. Its folder is then made anew."""
+    """True if a socket's file is gone, as after a cleaning of /tmp. Its folder is made anew."""
     if os.path.lexists(path):
         return False
     if (folder := Path(path).parent) == _private_path():

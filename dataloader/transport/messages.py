@@ -309,7 +309,7 @@ class Part(msgspec.Struct, array_like=True, gc=False):
 
 
 class Delivery(Message):
-    """A run of batches, in the first `used` bytes of a slab. A new slab's descriptor comes along."""
+    """Batches, in the first `used` bytes of a slab. A new slab's descriptor comes along."""
 
     slab: int
     new: bool

@@ -1,4 +1,4 @@
-"""Deliveries as a client holds them: each layout is decoded once, and batches are sliced from it."""
+"""Deliveries as a client holds them: a layout is decoded once, and batches are sliced from it."""
 
 import math
 import weakref

@@ -1,6 +1,7 @@
 import ctypes
 import sys
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ class LateCuda:
 @pytest.mark.parametrize("pins", [True, False])
 def test_a_slab_goes_back_only_after_its_copy_has_ended(pins, monkeypatch, caplog):
     cuda = LateCuda(pins)
-    monkeypatch.setattr("dataloader.client.options.device_for", lambda name: lambda: Gpu(cuda))
+    monkeypatch.setattr("dataloader.client.options.device_for", lambda name: partial(Gpu, cuda))
     with dl.Loader(Numbers(400, WIDE), 2, shuffle=True, workers=2, prefetch=6) as loader:
         next(iter(loader))  # leaves copies of batches that will never be taken
         kept = list(loader)
@@ -113,7 +114,7 @@ class FullCuda(LateCuda):
 
 def test_running_out_of_gpu_memory_loses_no_batch(monkeypatch):
     cuda, seen = FullCuda(), []
-    monkeypatch.setattr("dataloader.client.options.device_for", lambda name: lambda: Gpu(cuda))
+    monkeypatch.setattr("dataloader.client.options.device_for", lambda name: partial(Gpu, cuda))
     with dl.Loader(Numbers(200, WIDE), 2, workers=1, prefetch=6) as loader:
         batches = iter(loader)
         while 199 not in seen and loader.epoch == 0:

@@ -47,7 +47,7 @@ def test_runs_made_in_one_pass_have_the_same_bytes():
         dl.Loader(data, workers=2, **options) as l2,
     ):
         assert digests(l2, 3) == digests(inline, 3)
-        assert l2._queue.pace.run > 1
+        assert l2._feed.protocol.pace.renewal > 1
 
 
 def test_each_for_is_the_next_epoch():

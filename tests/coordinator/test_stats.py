@@ -8,7 +8,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.client import clock
-from dataloader.coordinator.metrics import Books
+from dataloader.coordinator.metrics import Metrics
 from dataloader.transport.host import usable_cores
 from dataloader.transport.messages import Demand, Done, Timing
 from dataloader.workers.sizing import CALM_ROUNDS, MOST, Sizer
@@ -60,17 +60,17 @@ def test_the_verdict_on_too_short_a_queue():
 
 
 def test_start_up_and_time_between_jobs_are_not_idleness():
-    books = Books()
+    metrics = Metrics()
     for start in (0, 3600):
-        books.advance(start, 1)
-        books.client(Timing())
+        metrics.advance(start, 1)
+        metrics.client(Timing())
         for second in range(60, 64):
-            books.advance(start + second, 1)
-            books.task(Done(0, 1, seconds=1))
-        assert books.recent().idle < 0.1
-    books.advance(3673, 1)
-    books.client(Timing(elapsed=10))  # but a trainer's long step is
-    assert books.recent().idle > 0.5
+            metrics.advance(start + second, 1)
+            metrics.task(Done(0, 1, seconds=1))
+        assert metrics.recent().idle < 0.1
+    metrics.advance(3673, 1)
+    metrics.client(Timing(elapsed=10))  # but a trainer's long step is
+    assert metrics.recent().idle > 0.5
 
 
 def test_a_slow_sampler_is_not_taken_for_slow_reads():
@@ -108,13 +108,13 @@ def test_a_long_wait_is_explained_once_with_the_stack(tmp_path, monkeypatch, cap
     def is_long(self, seconds, real=clock.Clock.is_long):
         return bool(rounds) and real(self, seconds)  # start-up may be long too
 
-    def open_late(self, queue, wait, real=dl.client.feed.ServiceFeed._receive):
+    def open_late(self, wait, real=dl.client.feed.ServiceFeed._receive):
         """The wait goes on for several rounds after the message, each a chance to repeat it."""
         if caplog.records:
             rounds.append(wait)
         if len(rounds) > 5:
             gate.open()
-        return real(self, queue, wait)
+        return real(self, wait)
 
     monkeypatch.setattr(clock.Clock, "is_long", is_long)
     monkeypatch.setattr(dl.client.feed.ServiceFeed, "_receive", open_late)

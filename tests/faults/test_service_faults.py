@@ -128,7 +128,7 @@ def test_serve_is_killed_and_comes_back_the_same_and_then_not(policy, address, c
 def test_a_service_that_stays_away_is_an_error(policy, address, serve, monkeypatch):
     source = """
         from dataloader.workers import pool
-        pool.ABSENCE = 0.3
+        dl.transport.control.ABSENCE = 0.3
         try:
             pool.run_pool(sys.argv[1], 1)
         except dl.ServiceError as error:

@@ -1,7 +1,7 @@
 """A whole service in one thread, with a made-up clock and network.
 
-The coordinator, the planners, the clients' queues and the encoding are the real ones. Workers,
-their pool and the clients' loops are stand-ins. A history is a function of its seed.
+The coordinator, the plans, the clients' protocol, queues and cursors, and the encoding are the real
+ones. Sockets, workers and their pool are stand-ins. A history is a function of its seed.
 """
 
 import heapq
@@ -13,16 +13,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dataloader.client.queue import Queue
-from dataloader.coordinator.records import ANSWERED, ASSIGNED, SPENT, WAITING
+from dataloader.client.cursor import Cursor
+from dataloader.client.protocol import Protocol
 from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
 from dataloader.data.failure import Failure
-from dataloader.plan.interface import Length, Sample, Scanned
+from dataloader.plan import plan_for
+from dataloader.plan.orders import Sample, Scanned
 from dataloader.plan.samplers import RandomSampler, SequentialSampler
+from dataloader.plan.shares import Position, Span, Steps
 from dataloader.plan.spec import Lanes, Spec
-from dataloader.plan.steps import Cutter, Position
-from dataloader.plan.stream.lanes import deal, planner_for
+from dataloader.plan.stream.lanes import deal
 from dataloader.transport import messages as m
+from dataloader.transport.parcels import Parcel
 
 KINDS = "seekable", "sampler", "sized", "unsized"
 BATCH_BYTES = 1000
@@ -33,7 +35,7 @@ SPIN = 20_000  # events, likewise
 
 
 class Source:
-    """A pipeline, and the samples that each cut must have, worked out without the planners."""
+    """A pipeline, and the samples that each batch must have, worked out without the plans."""
 
     def __init__(self, kind, shards, batch_size, lanes=1, repeat=False, shuffle=False, size=None):
         self.shards, self.length = np.array(shards), size or sum(shards)
@@ -57,14 +59,15 @@ class Source:
         self._lanes, self._sequences = {}, {}
 
     @classmethod
-    def draw(cls, rng, kind):
-        shards = [rng.randint(1, 9), *(rng.randint(0, 9) for _ in range(rng.randint(0, 4)))]
+    def draw(cls, rng, kind, scale=1):
+        most = 9 * scale
+        shards = [rng.randint(1, most), *(rng.randint(0, most) for _ in range(rng.randint(0, 4)))]
         size = rng.randint(1, sum(shards)) if rng.random() < 0.2 else None
         lanes, repeat, shuffle = rng.randint(1, len(shards)), rng.random() < 0.3, rng.random() < 0.2
         return cls(kind, shards, rng.randint(1, 4), lanes, repeat, shuffle, size)
 
-    def planner(self):
-        return planner_for(self.spec, lambda: self._order)
+    def plan(self):
+        return plan_for(self.spec, lambda: self._order)
 
     def lanes(self, epoch):
         if epoch not in self._lanes:
@@ -84,8 +87,20 @@ class Source:
             sequence += [lane.popleft() for lane in full for _ in range(size)]
         return [*sequence, *itertools.chain(*lanes)][: self.length]
 
-    def expected(self, cut):
-        epoch, start, count = cut.epoch, cut.start if cut.count else self.length - 1, cut.count or 1
+    def step(self, trainer, epoch, done):
+        """A rank's batch as (epoch, start, count, pad), or None at the end; and where it leads."""
+        size, length = self.spec.batch_size, self.length
+        start, after = done + trainer.rank * size, done + trainer.world_size * size
+        if self.spec.repeat:
+            return (epoch + start // length, start % length, size, 0), (epoch, after)
+        needed = {"keep": start + 1, "pad": done + 1, "drop": after}[trainer.last_batch]
+        if needed > length:
+            return None, (epoch + 1, 0)
+        count = max(0, min(size, length - start))
+        return (epoch, start, count, (size - count) * (trainer.last_batch == "pad")), (epoch, after)
+
+    def expected(self, epoch, start, count, pad):
+        start, count = start if count else self.length - 1, count or 1
         lead, samples = start % self.spec.batch_size if self.spec.repeat else 0, []
         while len(samples) < count:
             key = epoch, lead if self.spec.lanes else 0
@@ -95,16 +110,22 @@ class Source:
             epoch, start, lead = epoch + 1, 0, count - len(samples)
         return samples
 
-    def make(self, order):
-        if not self.spec.lanes:
-            return np.frombuffer(order.indices, np.int64).tolist()
-        return [(p.epoch, p.lane, i) for p in order.pieces for i in range(p.start, p.stop)]
+    def make(self, order, at):
+        """One of an order's batches: its (epoch, start, count, pad), and its samples."""
+        cut = order.cut_at(at)
+        if self.spec.lanes:
+            pieces = order.pieces_at(at)
+            samples = [(p.epoch, p.lane, i) for p in pieces for i in range(p.start, p.stop)]
+        else:
+            indices = np.frombuffer(order.indices, np.int64)
+            samples = indices.reshape(order.span.count, -1)[at].tolist()
+        return (cut.epoch, cut.start, cut.count, cut.pad), samples
 
 
-@dataclass
-class Parcel:
-    samples: list
-    nbytes: int = BATCH_BYTES
+class Made(Parcel):
+    def __init__(self, numbers, batches):
+        super().__init__(None, None, numbers, BATCH_BYTES)
+        self.batches = dict(zip(numbers, batches, strict=True))
 
 
 @dataclass
@@ -115,10 +136,10 @@ class Weather:
     loss: float = 0
     repeats: float = 0
     failures: float = 0  # of a task or the sampler; a retry can succeed
-    poison: tuple | None = None  # the epoch and start of a batch that no worker survives
+    poison: tuple | None = None  # the epoch and number of a batch that no worker survives
     hangs: bool = False  # the poison hangs its worker, in place of killing it
     # Without these, a client that the coordinator overlooks waits for ever, and so is noticed.
-    reminder: float | None = None  # seconds of silence before a client says hello again
+    reminder: float | None = None  # seconds between a waiting client's looks at the clock
 
 
 class Peer:
@@ -205,7 +226,7 @@ class Pool(Peer):
     def kill(self, worker, replace=True):
         del self.workers[worker.id]
         worker.die()
-        self.run(self.send, m.Exited(worker.id, worker.cut, worker.doing, "was killed"))
+        self.run(self.send, m.Exited(worker.id, worker.span, worker.doing, "was killed"))
         if replace:
             self.run(self.fork)
 
@@ -219,11 +240,11 @@ class Worker(Peer):
     def __init__(self, world, pool):
         super().__init__(world, "worker")
         self.pool, self.mail = pool, deque()
-        self.cut, self.doing = None, ""
+        self.span, self.doing = None, ""
 
     def _connect(self, connection):
-        if self.cut:  # ZeroMQ announces a new connection only when the socket is next used
-            hung = (self.cut.epoch, self.cut.start) == self.world.weather.poison
+        if self.span:  # ZeroMQ announces a new connection only when the socket is next used
+            hung = (self.span.share.epoch, self.span.first) == self.world.weather.poison
             self.later(TICK if hung else self.world.work, self._connect, connection)
         else:
             super()._connect(connection)
@@ -233,7 +254,7 @@ class Worker(Peer):
         self._read_mail()
 
     def _read_mail(self):
-        while self.mail and not self.cut:
+        while self.mail and not self.span:
             message = self.mail.popleft()
             if isinstance(message, m.Greet):
                 self.send(m.WorkerHello(self.pool.id))
@@ -242,12 +263,12 @@ class Worker(Peer):
 
     def _begin(self, task):
         world = self.world
-        cuts = [order.cut for order in task.orders] if isinstance(task, m.Make) else [task.cut]
-        self.cut, self.doing = cuts[0], "a sample" if getattr(task, "careful", False) else ""
-        seconds = world.work * len(cuts) * world.rng.uniform(0.5, 1.5)
-        poisoned = [cut for cut in cuts if (cut.epoch, cut.start) == world.weather.poison]
+        self.span = span = task.order.span if isinstance(task, m.Make) else task.span
+        self.doing = "a sample" if getattr(task, "careful", False) else ""
+        seconds = world.work * span.count * world.rng.uniform(0.5, 1.5)
+        poisoned = [n for n in span.numbers if (span.share.epoch, n) == world.weather.poison]
         if poisoned and isinstance(task, m.Make):
-            self.cut = poisoned[0]
+            self.span = Span(span.share, poisoned[0])
             if not world.weather.hangs:
                 self.later(seconds, self.pool.kill, self)
         else:
@@ -259,13 +280,13 @@ class Worker(Peer):
         if isinstance(task, m.Read):
             done.scanned = Scanned(0, False, failure=failure) if failure else self._scan(task.scan)
         else:
-            done.made, done.failure = len(task.orders), failure
+            done.made, done.failure = task.order.span.count, failure
             if failure or world.rng.random() < 0.05:  # a run may stop early
                 done.made = world.rng.randrange(done.made) + (not failure)
             done.nbytes = done.made * BATCH_BYTES
-            self._deliver(task.orders[: done.made], task.recipients, done)
+            self._deliver(task.order, task.recipients, done)
         self.send(done)
-        self.cut, self.doing = None, ""
+        self.span, self.doing = None, ""
         self._read_mail()
 
     def _scan(self, scan):
@@ -278,17 +299,19 @@ class Worker(Peer):
         stop = min(piece.stop, piece.start + batch * self.world.rng.randint(1, 4))
         return Scanned(min(length, stop), length < stop)
 
-    def _deliver(self, orders, recipients, done):
-        world = self.world
-        world.made.update(order.cut for order in orders)
-        batches = [(order.cut, Parcel(world.source.make(order))) for order in orders]
+    def _deliver(self, order, recipients, done):
+        world, share, numbers = self.world, order.span.share, order.span.numbers[: done.made]
+        world.made.update((share, number) for number in numbers)
+        batches = [world.source.make(order, at) for at in range(done.made)]
         for to in recipients:
             client = world.peers[to.client]
             if not client.alive:
-                done.unreachable.append(to.client)
+                done.unreachable[to.client] = "it has gone"
                 continue
             for _ in range(world.copies(batches)):
-                world.after(world.delay(), client.run, client.deliver, batches)
+                world.after(
+                    world.delay(), client.run, client.deliver, share, Made(numbers, batches)
+                )
 
 
 @dataclass
@@ -307,24 +330,25 @@ class Trainer:
 
 
 class Client(Peer):
-    """The loop of a loader and its feed. It checks every batch that it takes."""
+    """A trainer around a real protocol and cursor. It checks every batch that it takes."""
 
     def __init__(self, world, trainer):
         super().__init__(world, "client")
         spec, self.trainer = world.source.spec, trainer
+        hello = m.ClientHello("inbox", trainer.world_size, trainer.prefetch, trainer.prefetch_bytes)
+        self.protocol = Protocol(hello, spec, self.send)
         how = spec.batch_size, trainer.rank, trainer.world_size, trainer.last_batch, spec.repeat
-        self.queue = Queue(Cutter(spec.size, *how), trainer.ordered, spec.live)
-        self._truth = Cutter(world.source.length, *how)
+        self.steps = Steps(spec.size, *how, self.protocol.lengths)
         self.taken, self.failures = 0, []
-        self._introduced, self._waiting, self._heard = False, True, world.now
-        self._widest = 1
+        self._waiting, self._widest = True, 1
         self._go_to(trainer.start)
+        self.protocol.begin_wait(world.now)
         world.clients[self.id] = self
         if world.weather.reminder:
             self.later(world.weather.reminder, self._remind)
 
     def _go_to(self, position):
-        self.queue.seek(position)
+        self.cursor = Cursor(*self.steps.at(position))
         self._owed, self._frontier = [], position  # the steps up to the frontier not yet taken
 
     def seek(self, position):
@@ -332,44 +356,41 @@ class Client(Peer):
         self._poll()
 
     def receive(self, message):
-        if isinstance(message, m.Pace):
-            self.queue.pace, self._widest = message, max(self._widest, message.window)
-        elif isinstance(message, m.Refused):
-            self.queue.answer(message.cut, message.failure)
-        elif isinstance(message, Length):
-            self.queue.learn_length(message.epoch, message.samples)
-        elif isinstance(message, m.Greet):
-            self._say_hello()
+        self.protocol.receive(message)
+        self._widest = max(self._widest, self.protocol.pace.window)
         self._poll()
 
-    def deliver(self, batches):
-        self._heard = self.world.now
-        for cut, parcel in batches:
-            self.queue.answer(cut, parcel)
+    def deliver(self, share, parcel):
+        self.protocol.deliver(share, [parcel], self.world.now)
         self._poll()
-
-    def _say_hello(self):
-        how = self.trainer
-        self._introduced, self._heard = True, self.world.now
-        limits = how.world_size, how.prefetch, how.prefetch_bytes
-        self.send(m.ClientHello("inbox", *limits, *self.queue.summary()))
 
     def _remind(self):
-        if self._waiting and self.world.now - self._heard >= self.world.weather.reminder:
-            self._say_hello()
+        if self._waiting:
+            self.protocol.keep_waiting(self.world.now)
+            if self.world.rng.random() < 0.3:  # a hello must be harmless whenever it comes
+                self.protocol.say_hello()
         self.later(self.world.weather.reminder, self._remind)
 
-    def _ask(self, urgent):
-        if ask := self.queue.ask(urgent):
-            self.send(ask)
-        assert len(self.queue._steps) <= (self.trainer.prefetch or self._widest), "queue too long"
+    def _want(self, waiting):
+        protocol = self.protocol
+        protocol.want(self.cursor.wanted(self.steps, protocol.room, protocol.spec.live), waiting)
+        credits = sum(map(len, protocol.queue.credits.values()))
+        assert credits <= (self.trainer.prefetch or self._widest), "queue too long"
+
+    def _find(self):
+        reach = 1 if self.trainer.ordered else self.protocol.room
+        while (due := self.cursor.find(self.steps, self.protocol.queue.get, reach)) is not None:
+            if due.answer or not self.steps.repeat:
+                break
+            self.cursor = self.cursor.following(self.steps)
+        return due
 
     def _poll(self):
-        if not (self._waiting and self._introduced):
+        if not self._waiting:
             return
-        if not self.queue.due():
-            self._ask(urgent=True)
-        if due := self.queue.due():
+        if (due := self._find()) is None:
+            self._want(waiting=True)
+        else:
             self._take(*due)
             self._waiting = False
             self.later(self.trainer.step_seconds * self.world.rng.uniform(0.8, 1.2), self._return)
@@ -378,47 +399,52 @@ class Client(Peer):
         if self.taken >= self.trainer.steps:
             self.die()
         else:
-            self._waiting, self._heard = True, self.world.now
+            self._waiting = True
+            self.protocol.begin_wait(self.world.now)
             self._poll()
 
-    def _take(self, step, answer):
+    def _take(self, number, answer):
         if isinstance(answer, Failure):
-            self._fail(step, answer)
+            self._fail(number, answer)
             return
-        self._tick_off(step.cut)
-        if step.cut:
+        if answer:
+            cut, samples = answer.batches[number]
+            self._tick_off(cut)
             if self.world.checked:
-                assert answer.samples == self.world.source.expected(step.cut), "wrong samples"
-            self.queue.take(step)
-            self._ask(urgent=False)
+                assert samples == self.world.source.expected(*cut), "wrong samples"
+            assert number not in answer.taken, "the same memory was given twice"
+            answer.taken.add(number)
+            self.cursor = self.cursor.after(number)
+            if self.protocol.took():
+                self._want(waiting=False)
         else:
-            self.queue.seek(step.after)
+            self._tick_off(None)
+            self.cursor = self.cursor.following(self.steps)
         self.taken += 1
         self.world.progress()
 
     def _tick_off(self, cut):
-        """The cut must be owed: the first one, or if unordered, any before the epoch's end."""
-        name = cut and (cut.epoch, cut.start, cut.count, cut.pad)
+        """The batch must be owed: the first one, or if unordered, any before the epoch's end."""
         for index in range(1 if self.trainer.ordered or not cut else 2 * m.MAX_CREDITS):
             if index == len(self._owed):
-                _, true, self._frontier = self._truth.step(self._frontier)
-                self._owed.append(true and (true.epoch, true.start, true.count, true.pad))
-            if self._owed[index] == name:
+                owed, self._frontier = self.world.source.step(self.trainer, *self._frontier)
+                self._owed.append(owed)
+            if self._owed[index] == cut:
                 del self._owed[index]
                 return
             if self._owed[index] is None:
                 break
-        raise AssertionError(f"took {name} when {self._owed[:8]} were owed")
+        raise AssertionError(f"took {cut} when {self._owed[:8]} were owed")
 
-    def _fail(self, step, failure):
-        world, cut = self.world, step.cut
+    def _fail(self, number, failure):
+        world, share = self.world, self.cursor.share
         self.failures.append(failure)
-        if (cut.epoch, cut.start) == world.weather.poison or world.source.spec.live:
+        if (share.epoch, number) == world.weather.poison or world.source.spec.live:
             self.taken = self.trainer.steps
             return
         unlucky = "workers in a row" in failure.message and world.deaths > 3
         assert failure.message == "passing" or unlucky, failure.message
-        self.queue.retry(step)
+        self.protocol.forget(None if self.trainer.ordered else Span(share, number))
 
     def die(self):
         super().die()
@@ -465,8 +491,8 @@ class World:
     def restart(self):
         settings = m.Settings(task_timeout=max(TASK_TIMEOUT, 100 * self.work))
         greet = m.Greet(next(self.numbers) << 32, self.source.spec, settings)
-        self.planner = self.source.planner()
-        self.coordinator = Coordinator(greet, self.planner)
+        self.plan = self.source.plan()
+        self.coordinator = Coordinator(greet, self.plan)
         for peer in self.peers.values():
             peer.reconnect()
 
@@ -531,7 +557,7 @@ class World:
             case "reset":
                 anyone.reconnect()
             case "seek" if client:
-                here = client.queue.position
+                here = client.cursor.position(client.steps)
                 places = here, Position(here.epoch), Position(here.epoch + 1), Position()
                 client.run(client.seek, rng.choice(places))
             case "other" if client and rng.random() < 0.3:
@@ -548,86 +574,84 @@ class World:
 
 def check(coordinator, instructions):
     """What must hold of the coordinator after every event."""
-    ledger, crew, needs = coordinator.ledger, coordinator.crew, coordinator.needs
-    tasks = {task for worker in crew.workers.values() for task in worker.tasks}
-    credits = 0
-    for client in ledger.clients.values():
-        assigned = answered = nbytes = 0
-        queued = {credit for _, credit in client.waiting}
-        for cut, credit in client.credits.items():
-            assert credit.status is not SPENT
-            assert credit in ledger.wanted[cut]
-            if credit.status is ASSIGNED:
-                assert credit.task in tasks, "a credit waits for a task that nobody has"
-                assigned += 1
-            elif credit.status is ANSWERED:
-                answered, nbytes = answered + 1, nbytes + credit.nbytes
-            else:
-                assert credit in queued, "a waiting credit is not in the queue"
-        assert (client.assigned, client.answered, client.nbytes) == (assigned, answered, nbytes)
-        credits += len(client.credits)
+    table, registry, needs = coordinator.table, coordinator.registry, coordinator.needs
+    tasks = {task for worker in registry.workers.values() for task in worker.tasks}
+    count = 0
+    for client in table.clients.values():
+        for share, credits in client.credits.items():
+            assert credits in table.wanted[share]
+            assert 0 < len(credits) == len(credits.numbers()), "a credit is in two states"
+            assert credits.waiting == sorted(credits.waiting)
+            assert tasks.issuperset(credits.running.values()), "a credit has a task that nobody has"
+            assert credits.refused <= credits.answered.keys()
+        assert client.nbytes == sum(sum(c.answered.values()) for c in client.credits.values())
+        count += len(client.credits)
         due = next(iter(client.credits.values()), None)
-        if due and due.status is WAITING:
+        if due and due.waiting[:1] == [min(due.numbers())]:
             in_line = client in needs.waiting and (needs.pending or needs.moving)
-            assert in_line or client in ledger.turns, "a batch that is due has been overlooked"
-    assert credits == sum(map(len, ledger.wanted.values())), "credits belong to nobody"
-    assert ledger.epochs.total() == len(ledger.wanted)
-    assert ledger.deaths.keys() <= ledger.wanted.keys()
-    assert not ((ledger.turns or needs.moving) and crew.free()), "a worker is left waiting"
+            assert in_line or client in table.turns, "a batch that is due has been overlooked"
+    assert count == sum(map(len, table.wanted.values())), "credits belong to nobody"
+    assert table.epochs.total() == len(table.wanted)
+    assert all(each.keys() <= table.wanted_numbers(share) for share, each in table.deaths.items())
+    assert not ((table.turns or needs.moving) and registry.free()), "a worker is left waiting"
     assert tasks.issuperset(task for task in needs.pending.values() if task)
-    assert tasks.issuperset(coordinator.supervisor.doubled.values())
-    heard = [worker.heard for worker in crew.busy]
+    assert tasks.issuperset(coordinator.tracker.doubled.values())
+    heard = [worker.heard for worker in registry.busy]
     assert heard == sorted(heard)
-    assert crew.busy.keys() == {worker for worker in crew.workers.values() if worker.tasks}
+    assert registry.busy.keys() == {worker for worker in registry.workers.values() if worker.tasks}
     for _, message in instructions:
         if isinstance(message, m.Make) and coordinator.costs.nbytes:
             for to in message.recipients:
-                _check_bytes(ledger.clients[to.client], message, coordinator.costs.nbytes)
+                _check_bytes(table.clients[to.client], message, coordinator.costs.nbytes)
 
 
 def _check_bytes(client, make, each):
-    if [order.cut for order in make.orders] != [next(iter(client.credits))]:
+    due = next(iter(client.credits.values()))
+    if (make.order.span.share, [*make.order.span.numbers]) != (due.share, [min(due.numbers())]):
         # The batch that is due may have been started as well, whatever the bound.
-        promised = client.nbytes + (client.assigned - 1) * each
+        promised = client.nbytes + (client.running - 1) * each
         assert promised <= client.hello.prefetch_bytes, "the byte bound is broken"
 
 
 def leftovers(world):
     coordinator = world.coordinator
-    ledger, crew, needs = coordinator.ledger, coordinator.crew, coordinator.needs
-    dead = [peer for peer in (*crew.workers, *coordinator.pools) if not world.peers[peer].alive]
-    held = ledger.clients, ledger.wanted, ledger.deaths, ledger.turns, ledger.epochs, crew.busy
-    held += needs.pending, needs.waiting, needs.lines, coordinator.supervisor.doubled
-    held += (coordinator.supervisor.absent,)
-    return [part for part in (*held, dead, world.planner._epochs) if part]
+    table, registry, needs = coordinator.table, coordinator.registry, coordinator.needs
+    dead = [peer for peer in (*registry.workers, *coordinator.pools) if not world.peers[peer].alive]
+    held = table.clients, table.wanted, table.deaths, table.turns, table.epochs, registry.busy
+    held += needs.pending, needs.waiting, needs.lines, coordinator.tracker.doubled
+    held += (coordinator.tracker.absent,)
+    return [part for part in (*held, dead, world.plan.learnt) if part]
 
 
-def play(seed):
-    """One random history, from the first hello until the coordinator is empty again."""
+def play(seed, scale=1):
+    """One random history, from the first hello until the coordinator is empty again.
+
+    At a larger `scale`, shards and jobs are longer, so that batches come to travel in runs.
+    """
     rng = random.Random(seed)
-    source = Source.draw(rng, KINDS[seed % len(KINDS)])
+    source = Source.draw(rng, KINDS[seed % len(KINDS)], scale)
     weather = Weather(delay=rng.choice([0.0002, 0.002]))
     if rng.random() < 0.4:
         weather.reminder = rng.choice([0.05, 1.0])
         weather.loss, weather.repeats, weather.failures = rng.choices([0, 0.03, 0.2], k=3)
     if rng.random() < 0.1:
-        weather.poison, weather.hangs = (0, source.spec.batch_size), rng.random() < 0.3
+        weather.poison, weather.hangs = (0, 1), rng.random() < 0.3
     world = World(source, rng.randint(1, 5), seed, weather, work=rng.choice([0.0002, 0.003]))
     for _ in range(rng.choice([1, 1, 2, 3])):
         ranks = rng.choice([1, 1, 2, 3])
         job = {
-            "steps": rng.randint(3, 40 // ranks),
+            "steps": rng.randint(3, 40 // ranks) * scale,
             "world_size": ranks,
             "last_batch": rng.choice(["keep", "pad", "drop"]),
             "ordered": rng.random() < 0.7,
-            "prefetch": rng.choice([None, None, 1, 2, 7]),
-            "prefetch_bytes": rng.choice([1 << 30, 1 << 30, 1, 3 * BATCH_BYTES]),
+            "prefetch": rng.choice([None, None, 1, 2, 7 * scale]),
+            "prefetch_bytes": rng.choice([1 << 30, 1 << 30, 1, 3 * scale * BATCH_BYTES]),
             "step_seconds": rng.choice([0.0001, 0.003]),
             "start": Position(rng.choice([0, 0, 1]), rng.choice([0, 0, source.spec.batch_size])),
         }
         for rank in range(ranks):
             world.after(rng.choice([0, rng.random() / 50]), world.join, Trainer(rank=rank, **job))
-    storm = rng.choice([0.03, 0.1])
+    storm = rng.choice([0.03, 0.1]) * scale**0.5
     for _ in range(rng.randint(0, 8)):
         world.after(rng.random() * storm, world.mishap)
     world.after(storm, world.calm)

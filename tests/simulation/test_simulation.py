@@ -1,16 +1,18 @@
-"""The coordinator and the clients' queues, through simulated histories."""
+"""The coordinator and the clients' protocol, through simulated histories."""
 
 import cProfile
 
 import pytest
 
+from dataloader.client.cursor import Cursor, Due
+from dataloader.client.protocol import Protocol
 from dataloader.client.queue import Queue
-from dataloader.coordinator.credits import Ledger
+from dataloader.coordinator.credits import CreditTable
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.state import Coordinator
-from dataloader.coordinator.tracker import Supervisor
-from dataloader.plan.steps import Cutter, Position
-from dataloader.transport.messages import Pace
+from dataloader.coordinator.tracker import Tracker
+from dataloader.plan.shares import Position, Span, Steps
+from dataloader.transport.parcels import Parcel
 from tests.simulation.simulator import (
     KINDS,
     TASK_TIMEOUT,
@@ -22,7 +24,7 @@ from tests.simulation.simulator import (
     play,
 )
 
-HISTORIES, PARTS = 2000, 8
+HISTORIES, LONG_HISTORIES, PARTS = 1600, 160, 8
 
 
 def large(kind):
@@ -30,12 +32,13 @@ def large(kind):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_random_histories(part):
-    for seed in range(part * HISTORIES // PARTS, (part + 1) * HISTORIES // PARTS):
+@pytest.mark.parametrize(("count", "scale"), [(HISTORIES, 1), (LONG_HISTORIES, 12)])
+def test_random_histories(count, scale, part):
+    for seed in range(part * count // PARTS, (part + 1) * count // PARTS):
         try:
-            assert not leftovers(play(seed))
+            assert not leftovers(play(seed, scale))
         except Exception as error:
-            error.add_note(f"to repeat it: tests.simulation.simulator.play({seed})")
+            error.add_note(f"to repeat it: tests.simulation.simulator.play({seed}, {scale})")
             raise
 
 
@@ -49,36 +52,41 @@ def nothing(*_):
     return None
 
 
-def any_answer_is_due(queue):
-    answered = [(s, a) for s in queue._steps if (a := queue._credits.get(s.cut))]
-    head = queue._steps and queue._steps[0]
-    return (head, None) if head and not head.cut else next(iter(answered), None)
+def any_answer_is_due(cursor, steps, get, reach, find=Cursor.find):
+    return find(cursor, steps, get, 8)
 
 
-def forgetful_removal(ledger, client):
-    del ledger.clients[client.recipient.client]
-    ledger.turns.pop(client, None)
+def get_what_was_taken_too(queue, share, number):
+    return queue.credits.get(share, {}).get(number)
+
+
+def forgetful_removal(table, client):
+    del table.clients[client.id]
+    table.turns.pop(client, None)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "symptom"),
     [
-        (Ledger, "requeue", nothing, "a task that nobody has"),
-        (Ledger, "allowance", lambda ledger, client: ledger.room(client), "overlooked"),
-        (Ledger, "room", lambda ledger, client: 1 << 20, "byte bound"),
-        (Ledger, "remove", forgetful_removal, "belong to nobody"),
-        (Ledger, "_seems_lost", nothing, "no progress"),
+        (CreditTable, "requeue", nothing, "a task that nobody has"),
+        (CreditTable, "allowance", lambda table, each: table.room(each.client), "overlooked"),
+        (CreditTable, "room", lambda table, client: 1 << 20, "byte bound"),
+        (CreditTable, "remove", forgetful_removal, "belong to nobody"),
+        (CreditTable, "_seem_lost", lambda *_: set(), "no progress"),
         (Needs, "wake", lambda needs: needs.moving.clear(), "overlooked"),
-        (Supervisor, "tick", nothing, "no progress"),
+        (Tracker, "tick", nothing, "no progress"),
         (Coordinator, "_ping_some", nothing, "no progress"),
-        (Queue, "due", any_answer_is_due, "were owed"),
+        (Cursor, "find", any_answer_is_due, "were owed"),
+        (Protocol, "_greeted", nothing, "no progress"),
+        (Protocol, "forget", nothing, "no progress"),
+        (Queue, "get", get_what_was_taken_too, "given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, fault, symptom):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(AssertionError, match=symptom):
-        all(map(play, range(300)))
+        all(play(seed, 1 if seed % 5 else 12) for seed in range(300))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -131,24 +139,25 @@ def test_lanes_are_spread_over_workers_that_join_one_by_one(seed):
         world.after(world.rng.random() * seed / 1000, world.pool.fork)
     world.join(Trainer(100))
     world.run()
-    lanes = [sorted(worker.lanes) for worker in world.coordinator.crew.workers.values()]
+    lanes = [sorted(worker.holds) for worker in world.coordinator.registry.workers.values()]
     assert sorted(lanes) == [[0], [1], [2], [3]]
 
 
 def test_an_unordered_epoch_that_starts_again_has_every_batch():
-    queue = Queue(Cutter(size=8, batch_size=2), ordered=False)
-    queue.pace = Pace(1, 4)
-    cuts = queue.ask().credits
-    queue.answer(cuts[1], "early")
-    queue.take(queue.due()[0])
-    queue.seek(Position())
-    queue.ask()
-    assert queue.summary()[0] == cuts
+    steps, queue = Steps(size=8, batch_size=2), Queue()
+    start = Cursor(*steps.at(Position()))
+    queue.want(start.wanted(steps, 4))
+    queue.answer(start.share, [1], early := Parcel(None, None, range(1, 2)))
+    assert start.find(steps, queue.get, 4) == Due(1, early)
+    early.taken.add(1)
+    assert start.after(1).wanted(steps, 3) == {start.share: [0, 2, 3]}
+    ask = queue.want(start.wanted(steps, 4))
+    assert ask.spent == ask.credits == [Span(start.share, 1)]
 
 
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_batch_that_no_worker_survives_fails_alone(hangs):
-    world = World(large("seekable"), 4, weather=Weather(poison=(0, 6), hangs=hangs))
+    world = World(large("seekable"), 4, weather=Weather(poison=(0, 3), hangs=hangs))
     victim, other = world.join(Trainer(20)), world.join(Trainer(20, start=Position(1)))
     world.run()
     assert "workers in a row were lost on a sample" in victim.failures[0].message

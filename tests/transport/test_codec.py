@@ -42,14 +42,17 @@ def same(one, other):
 @given(st.lists(values, max_size=3), st.sampled_from([0, 200, 1 << 16]))
 def test_values_come_back_whether_or_not_the_buffer_fits(written, size):
     arena = codec.Arena(private_buffer(size))
-    places = [arena.write(value) for value in written]
+    for value in written:
+        arena.write(value)
+    places = [(part, at) for part in arena.parts for at in range(part.count)]
     assert same([codec.read(arena.buffer, *place) for place in places], written)
 
 
 def test_what_was_allocated_in_the_arena_is_not_copied():
     arena = codec.Arena(private_buffer(1 << 20))
     array = arena.allocate((300, 300), np.dtype("f4"))
-    back = codec.read(arena.buffer, *arena.write(array.reshape(-1)))
+    arena.write(array.reshape(-1))
+    back = codec.read(arena.buffer, *arena.parts)
     assert np.shares_memory(back, array)
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import dataloader as dl
-from dataloader.transport.shm.inbox import MAX_HELD
+from dataloader.transport.parcels import MAX_HELD
 from tests.support import Numbers, Tally, descendants, script, slabs, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory maps")

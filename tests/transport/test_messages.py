@@ -13,25 +13,27 @@ import zmq
 import dataloader as dl
 from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
 from dataloader.data.failure import Failure
-from dataloader.plan.interface import Length, Order, Piece, Sample, Scan, Scanned
-from dataloader.plan.steps import Cut
+from dataloader.plan.interface import Length
+from dataloader.plan.orders import Cut, Order, Piece, Sample, Scan, Scanned
+from dataloader.plan.shares import Share, Span
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from tests.simulation.simulator import KINDS, Source, check
 from tests.support import descendants, until
 
-CUT = Cut(1, 8, 4)
+SPAN = Span(Share(1), 2, 4)
+DELIVERED = Span(Share(0), 0), [m.Part(0, 0, 8)], 8
 FAILURE = Failure("it broke", stage="Crop", index=3, cause=(("builtins", "KeyError"),))
 GREET = m.Greet(7, Source("sized", [4, 4], 4).spec, m.Settings())
 EXAMPLES = {
     "coordinator": [
         m.PoolHello("pool", 2),
         m.WorkerHello(b"pool"),
-        m.ClientHello("inbox", 1, None, 1000, [CUT], [(CUT, 10)]),
-        m.Ask([CUT], [CUT]),
-        m.Done(1, 2, 3, 0.5, 0.25, FAILURE, Scanned(4, True, b"rows"), [b"client"]),
+        m.ClientHello("inbox", 1, None, 1000, [SPAN], [(SPAN, 10)]),
+        m.Ask([SPAN], [SPAN]),
+        m.Done(1, 2, 3, 0.5, 0.25, FAILURE, Scanned(4, True, b"rows"), {b"client": "gone"}),
         m.Busy(),
-        m.Exited(b"worker", CUT, "sample 3", "was killed", 3),
+        m.Exited(b"worker", SPAN, "sample 3", "was killed", 3),
         m.Scale(3),
     ],
     "peer": [
@@ -39,13 +41,17 @@ EXAMPLES = {
         m.Ping(),
         m.Scaled(["pool"]),
         m.Kill(b"worker"),
-        m.Make(1, [Order(CUT, b"", (Piece(1, 0, 8, 12),))], [m.Recipient(b"client", "inbox")]),
-        m.Read(2, CUT, Scan(Piece(1, 0, 8, 12))),
+        m.Make(
+            1,
+            Order(SPAN, 0, Cut(1, 8, 4), 4, b"", (Piece(1, 0, 8, 12),)),
+            [m.Recipient(b"client", "inbox")],
+        ),
+        m.Read(2, SPAN, Scan(Piece(1, 0, 8, 12))),
         m.Pace(2, 8),
-        m.Refused(CUT, FAILURE),
+        m.Refused(SPAN, FAILURE),
         Length(1, 10),
     ],
-    "channel": [m.Delivery(1, True, [(Cut(0, 0, 1), 0, 8, 0)]), m.Release(1)],
+    "channel": [m.Delivery(1, True, *DELIVERED), m.Release(1)],
 }
 HEAD = bytes([m.VERSION])
 NEXT_VERSION = bytes([m.VERSION + 1]) + m.encode(m.Busy())[1:]
@@ -79,8 +85,10 @@ def test_the_decoder_raises_only_malformed(receiver):
         pytest.param(b"", id="empty"),
         pytest.param(HEAD + b"\x93\xa4Busy" + b"\x91" * 1_000_000, id="nested"),
         pytest.param(HEAD + b"\x93\xa3Ask\xdd\xff\xff\xff\xff", id="a list of 4 billion"),
-        pytest.param(m.encode(m.Ask([CUT] * (m.MAX_CREDITS + 1), [])), id="too many credits"),
-        pytest.param(m.encode(m.Ask([Cut(0, -1, 1)], [])), id="negative"),
+        pytest.param(
+            HEAD + msgspec.msgpack.encode(["Ask", [SPAN] * 4097, []]), id="too many credits"
+        ),
+        pytest.param(m.encode(m.Ask([Span(Share(0), -1)], [])), id="negative"),
         pytest.param(m.encode(m.Done(1, seconds=float("nan"))), id="not a number"),
         pytest.param(m.encode(m.Scale(m.MAX_WORKERS + 1)), id="too many workers"),
         pytest.param(m.encode(m.Ping()), id="for someone else"),
@@ -98,11 +106,13 @@ def absurd_message(rng, peers, tasks):
     def integer():
         return rng.choice([count(), count(), -1, -(1 << 63), (1 << 64) - 1])
 
-    def cut():
-        return Cut(count(), count(), rng.randint(0, 4), *rng.choice([(), (), (count(), count())]))
+    def span():
+        odd = count(), count() + 1, rng.choice(["keep", "pad", "drop"]), count()
+        share = Share(count(), *rng.choice([(), (), odd]))
+        return Span(share, count(), rng.randint(1, 4), rng.choice([1, 1, 3, 1 << 31]))
 
-    def cuts():
-        return [cut() for _ in range(rng.randint(0, 6))]
+    def spans():
+        return [span() for _ in range(rng.randint(0, 6))]
 
     def maybe(value):
         return rng.choice([None, value])
@@ -110,15 +120,16 @@ def absurd_message(rng, peers, tasks):
     huge = rng.choice([1, 5, 1 << 30, (1 << 64) - 1])
     seconds = rng.choices([0, 5e-324, 0.001, 1e9], k=2)
     scanned = Scanned(integer(), rng.random() < 0.5, maybe(b""), maybe(maybe(FAILURE)))
-    task, unreachable = rng.choice([integer(), *tasks[-3:]]), rng.sample(peers, rng.randint(0, 1))
+    task = rng.choice([integer(), *tasks[-3:]])
+    unreachable = dict.fromkeys(rng.sample(peers, rng.randint(0, 1)), "")
     done = m.Done(task, count(), count(), *seconds, maybe(FAILURE), maybe(scanned), unreachable)
     return rng.choice(
         [
-            m.ClientHello("", huge, maybe(huge), huge, cuts(), [(c, count()) for c in cuts()]),
-            m.Ask(cuts(), cuts()),
+            m.ClientHello("", huge, maybe(huge), huge, spans(), [(c, count()) for c in spans()]),
+            m.Ask(spans(), spans()),
             m.WorkerHello(rng.choice(peers)),
             m.PoolHello(rng.choice(["", "local"]), rng.choice([0, m.MAX_WORKERS])),
-            m.Exited(rng.choice([*peers, b"nobody"]), maybe(cut()), "", "", maybe(integer())),
+            m.Exited(rng.choice([*peers, b"nobody"]), maybe(span()), "", "", maybe(integer())),
             m.Scale(0, maybe("nowhere")),
             m.Busy(),
             *[done] * 5,
@@ -132,7 +143,7 @@ def test_absurd_messages_leave_the_coordinator_sound(kind):
     for seed in range(40):
         rng, tasks = random.Random(seed), []
         source = Source.draw(rng, kind)
-        coordinator = Coordinator(m.Greet(0, source.spec, m.Settings()), source.planner())
+        coordinator = Coordinator(m.Greet(0, source.spec, m.Settings()), source.plan())
         later = []
         for now in range(0, 15_000, 100):
             event = m.decode(m.encode(absurd_message(rng, peers, tasks)), "coordinator")
@@ -148,15 +159,16 @@ def test_absurd_messages_leave_the_coordinator_sound(kind):
                     tasks += [message.task] if isinstance(message, m.Make | m.Read) else []
         for peer in peers:
             coordinator.handle(peer, Gone(), now)
-        assert not coordinator.ledger.wanted
-        assert not coordinator.crew.workers
+        assert not coordinator.table.wanted
+        assert not coordinator.registry.workers
 
 
-def test_a_cut_that_is_no_batch_is_refused():
-    source, cut = Source("sized", [8], 4), Cut(0, 3, 4)
-    coordinator = Coordinator(GREET, source.planner())
-    answers = coordinator.handle(b"client", m.ClientHello("inbox", 1, None, 1, [cut], []), 0)
-    assert [message.cut for _, message in answers if isinstance(message, m.Refused)] == [cut]
+def test_a_span_that_is_no_batch_is_refused():
+    source, span = Source("sized", [8], 4), Span(Share(0, offset=3), 0)
+    coordinator = Coordinator(GREET, source.plan())
+    coordinator.handle(b"worker", m.WorkerHello(b"pool"), 0)
+    answers = coordinator.handle(b"client", m.ClientHello("inbox", 1, None, 1, [span], []), 0)
+    assert [message.span for _, message in answers if isinstance(message, m.Refused)] == [span]
 
 
 @contextmanager
@@ -205,11 +217,11 @@ BAD_BYTES = {
     "wrong version": (framed(NEXT_VERSION), f"it is in protocol version {m.VERSION + 1}"),
     "oversized": (b"\xff" * 64, "it has "),
     "unknown slab": (
-        framed(m.encode(m.Delivery(9, False, [(Cut(0, 0, 1), 0, 8, 0)]))),
+        framed(m.encode(m.Delivery(9, False, *DELIVERED))),
         "slab 9 is unknown",
     ),
     "no descriptor": (
-        framed(m.encode(m.Delivery(9, True, [(Cut(0, 0, 1), 0, 8, 0)]))),
+        framed(m.encode(m.Delivery(9, True, *DELIVERED))),
         "slab 9 is unknown",
     ),
 }
@@ -226,11 +238,11 @@ def test_an_inbox_refuses(address, caplog, case):
         assert until(lambda: list(loader) and f"refused a message: {reason}" in caplog.text)
 
 
-def test_the_door_reads_nothing(address):
+def test_the_pipeline_socket_reads_nothing(address):
     with served(address):
         for data, _ in BAD_BYTES.values():
             with socket.socket(socket.AF_UNIX) as peer:
-                peer.connect(Address.parse(address).door())
+                peer.connect(Address.parse(address).pipeline_socket())
                 with suppress(ConnectionError):  # it may have hung up already
                     peer.sendall(data)
                 assert peer.recv(1) == b"."

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,7 @@ import dataloader as dl
 from dataloader.execute.frozen import CHUNK_BYTES
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.tcp.connections import Taps
+from dataloader.transport.tcp.connections import DataConnections
 from dataloader.transport.tcp.keys import read_key, write_key
 from dataloader.transport.tcp.ports import Port
 from tests.support import (
@@ -106,7 +107,7 @@ def test_each_client_gets_the_same_batches_by_its_best_path(key, host, data):
         with dl.connect(service.address, key=key, timeout=30) as loader:
             assert digests(loader) == batches
             assert slabs()
-            assert not loader._feed._taps.fds
+            assert not loader._feed._remote.fds
 
 
 def test_local_and_remote_pools_serve_one_client_and_never_show_the_key(key, tmp_path, capfd):
@@ -179,7 +180,7 @@ def test_every_port_admits_only_the_whole_key(key):
 
 @pytest.mark.parametrize("role", ["gateway", "coordinator", "pool"])
 def test_a_process_killed_during_a_task_loses_nothing(key, tmp_path, role, monkeypatch):
-    monkeypatch.setattr("dataloader.client.feed.MAX_REMINDER", 1000)  # must not be the remedy
+    monkeypatch.setattr("dataloader.client.protocol.MAX_REMINDER", 1000)  # must not be the remedy
     with dl.Loader(Numbers(400), 8, shuffle=True, workers=0) as local:
         batches = list(local)
     gate = Gate(tmp_path, batches[3].index[0])
@@ -191,12 +192,9 @@ def test_a_process_killed_during_a_task_loses_nothing(key, tmp_path, role, monke
         victim.kill()
         until(lambda: set(descendants(role)) - {victim})
         # The task is held until the client has had time to reconnect and ask for what it lacks.
-        queue = loader._queue
-        with (
-            mock.patch.object(type(queue), "due", return_value=False),
-            pytest.raises(dl.ServiceError, match="no batch came"),
-        ):
-            loader._feed.wait(queue, 0.4)
+        wanted = partial(loader._wanted, loader._cursor)
+        with pytest.raises(dl.ServiceError, match="no batch came"):
+            loader._feed.wait(lambda: None, wanted, 0.4)
         gate.open()
         got += steps
     assert list(map(digest, got)) == list(map(digest, batches))
@@ -224,7 +222,9 @@ def test_large_arrays_and_a_cache_are_copied_to_a_remote_pool(key, tmp_path):
 def test_intermediate_arrays_stop_crossing_the_network(key):
     data = Numbers(400, 10_000).map_batches(lambda fields: {"sum": fields["data"].sum(1)})
     with (
-        mock.patch.object(Taps, "_buffer", autospec=True, side_effect=Taps._buffer) as arrivals,
+        mock.patch.object(
+            DataConnections, "_lease", autospec=True, side_effect=DataConnections._lease
+        ) as arrivals,
         serve(data, key) as service,
         connect_from_afar(service, key) as loader,
     ):
@@ -254,11 +254,13 @@ def test_connections_spread_over_threads_and_stay_few_with_many_pools(key, monke
     with closing(Port("127.0.0.1").listen()) as listener:
         port = listener.getsockname()
         pools = [m.DataPort(b"%d" % number, "elsewhere", port) for number in range(40)]
-        with closing(Taps(Address.parse(str(Port(*port)), key), b"client")) as taps:
-            taps.follow(pools[:1])
-            assert len({each.affinity for each in taps._taps[b"0"].sockets}) == 8
-            taps.follow(pools)
-            assert len(taps.fds) == 8 + 39
+        with closing(
+            DataConnections(Address.parse(str(Port(*port)), key), b"client")
+        ) as connections:
+            connections.follow(pools[:1])
+            assert len({each.affinity for each in connections._pools[b"0"].sockets}) == 8
+            connections.follow(pools)
+            assert len(connections.fds) == 8 + 39
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/ns/net"), reason="needs Linux")
