@@ -3,7 +3,7 @@
 import json
 import platform
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import click
@@ -17,6 +17,7 @@ from .machine import cores
 from .measure import samples_per_second
 from .workloads import WORKLOADS
 
+BEFORE = " (baseline)"
 NOT_INSTALLED, FAILED = "not installed", "failed"
 
 
@@ -40,7 +41,7 @@ def race(
             result = results[contender.name]
             if result.problem:
                 continue
-            args = (workload, contender.name, workers, seconds)
+            args = (workload, contender.name.removesuffix(BEFORE), workers, seconds)
             try:
                 rate = isolated(samples_per_second, *args, env=contender.env, timeout=seconds + 300)
             except MeasurementError as error:
@@ -73,6 +74,11 @@ def tabulate(workload: str, results: dict[str, Result]) -> Table:
 @click.option("--rounds", default=3, type=click.IntRange(1), help="Measurements of each.")
 @click.option("--seconds", default=2.0, type=click.FloatRange(0.01), help="Length of each.")
 @click.option("--only", multiple=True, metavar="SUBSTRING", help="Select by name; repeatable.")
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Another checkout of this project, to measure beside this one.",
+)
 @click.option("--json", "path", type=click.Path(dir_okay=False), help="Save every measurement.")
 def main(
     workloads: tuple[str, ...],
@@ -80,6 +86,7 @@ def main(
     rounds: int,
     seconds: float,
     only: tuple[str, ...],
+    baseline: str | None,
     path: str | None,
 ) -> None:
     """Run every contender on the workloads given (all by default), and print the medians."""
@@ -94,7 +101,11 @@ def main(
     console.print(f"{workers} workers on {cores()} cores; medians of {rounds} x {seconds:g} s")
     results = {}
     for workload, contenders in entered.items():
-        contenders.sort(key=lambda c: not c.name.startswith(OURS))
+        ours = [c for c in contenders if baseline and c.module == "dataloader"]
+        contenders += [replace(c, name=c.name + BEFORE, baseline=baseline) for c in ours]
+        contenders.sort(
+            key=lambda c: (not c.name.startswith(OURS), c.name if c.module == "dataloader" else "")
+        )
         results[workload] = race(workload, contenders, workers, rounds, seconds)
         console.print(tabulate(workload, results[workload]))
 

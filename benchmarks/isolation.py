@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
+BASELINE = "BENCHMARK_BASELINE"  # names another checkout, whose `dataloader` is then measured
 # TensorFlow would otherwise look for a cloud metadata server.
 QUIET = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
@@ -54,6 +55,8 @@ def isolated(
 
 def _answer(call: str, result_path: str) -> None:
     module, name, args = json.loads(call)
+    if baseline := os.environ.get(BASELINE):
+        sys.path.insert(0, baseline)
     function = getattr(importlib.import_module(module), name)
     Path(result_path).write_text(json.dumps(function(*args)))
 

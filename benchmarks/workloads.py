@@ -9,7 +9,7 @@ import numpy as np
 
 from . import drop_in
 from .photos import jpeg, jpeg_cached
-from .table import table
+from .table import lists, table, wide
 from .tokens import tokens
 
 MEAN, STD, SCALE = 0.1307, 0.3081, 1 / 255
@@ -63,7 +63,7 @@ def large() -> InMemory:
 
 # A function's docstring is the title of its table.
 WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "table": table}
-WORKLOADS["tokens"] = tokens
+WORKLOADS |= {"wide": wide, "lists": lists, "tokens": tokens}
 if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/
     WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached}
 WORKLOADS |= {"torch-small": drop_in.per_sample(small), "torch-large": drop_in.per_sample(large)}

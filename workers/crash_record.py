@@ -18,6 +18,7 @@ from dataloader.plan.shares import Span
 from dataloader.transport.shm.memory import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
+_OUR_FRAMES = re.compile(r"(execute/maker|workers/worker)\.py")  # from these outwards, all are
 _TASK = struct.Struct("<128p")
 _BATCHES = struct.Struct("<2Q")
 _NOTE = struct.Struct("<q256p")
@@ -87,8 +88,7 @@ class CrashRecord:
 
     def stack(self) -> str:
         lines = _text(os.pread(self._fd, 1 << 14, _SIZE)).splitlines()
-        # The frames from the worker's loop outwards are the same every time.
-        return "\n".join(takewhile(lambda line: "workers/worker.py" not in line, lines))
+        return "\n".join(takewhile(lambda line: not _OUR_FRAMES.search(line), lines))
 
     def importing(self) -> str | None:
         """The outermost module that the stack shows being imported."""

@@ -76,7 +76,7 @@ def signal_pipe() -> int:
 
 
 def reap_orphans(children: Collection[int]) -> None:
-    """Collect the adopted processes that have ended, and leave our own `children` to their owner."""
+    """Collect the adopted processes that have ended. Our `children` are left to their owner."""
     with suppress(ChildProcessError):
         while sys.platform == "linux":
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..isolation import BASELINE
+
 Run = Generator[Sequence[np.ndarray], None, None]
 """Endless batches, each given as its fields. Closing it stops the loader."""
 
@@ -28,6 +30,7 @@ class Contender:
     name: str
     module: str
     start: Start
+    baseline: str | None = None  # another checkout of this project to run it with
 
     @property
     def installed(self) -> bool:
@@ -35,6 +38,8 @@ class Contender:
 
     @property
     def env(self) -> Mapping[str, str]:
+        if self.baseline:
+            return {BASELINE: self.baseline}
         return {} if self.module == "dataloader" else KEEP_HEAP
 
 

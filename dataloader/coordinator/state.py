@@ -165,6 +165,8 @@ class Coordinator:
         if self.registry.staffing() != before:
             for client in self.table.clients.values():
                 self.table.review(client)
+            for pool in self.pools if before == "ready" else ():
+                self._send(pool, m.Ping())  # it may have gone with its workers
 
     def _time(self, client: Client, timing: m.Timing, now: float) -> None:
         self.metrics.advance(now, len(self.registry.workers))

@@ -17,7 +17,7 @@ class Maker(ABC):
         self.spec = spec
         self.reading = f"{spec.name}.next"  # the name of the stage that reads the dataset
         # Told what is about to be done and to which sample, in case that kills the process.
-        self.note: Callable[[str, int | None], None] = lambda text, index: None
+        self.note: Callable[[str, int | None], None] = _ignore
         self.watch = Stopwatch()  # its caller puts a new one here for each task
 
     def at_once(self, order: Order, at: int) -> int:
@@ -33,3 +33,7 @@ class Maker(ABC):
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
         raise TypeError(f"{self.spec.name} has no lanes to scan")
+
+
+def _ignore(text: str, index: int | None) -> None:
+    pass

@@ -107,7 +107,8 @@ class PipelineMaker(Maker):
         else:
             pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
         carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
-        rows = LaneRows(self._readers, cut, pieces, carried, copies=bool(self._stages))
+        copies = bool(self._stages) or not self._rowwise
+        rows = LaneRows(self._readers, cut, pieces, carried, copies)
         self.note("", None)
         return rows
 

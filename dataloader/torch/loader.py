@@ -200,7 +200,7 @@ class _Resumed(Giver):
             before, place = self._undo
             saved.set_globals(before.globals)
             saved.set_generators(self._loader, before)
-            if self._first and place:
+            if self._first is not None and place:
                 self._first.place = place
-        self._undo = saved.snapshot(self._loader), self._first.place if self._first else None
+        self._undo = saved.snapshot(self._loader), getattr(self._first, "place", None)
         return begin()

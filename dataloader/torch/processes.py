@@ -9,6 +9,8 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -75,12 +77,18 @@ def start(context: Any, run: Callable[..., None], *arguments: Any) -> Any:
 
 
 def coordinate(address: Address, workers: int, child: Child) -> None:
-    _settle("coordinator", tidy=address.remove)
+    _settle("coordinator", tidy=partial(_remove_files, address))
     _drop_descriptors()
     settings = Settings(workers, task_timeout=math.inf)  # torch waits for ever too
     server = Server(address, SPEC, settings, RequestPlan(workers))
     child.record.mark_ready()
     server.run()
+
+
+def _remove_files(address: Address) -> None:
+    """The inbox too: a worker may still hold a copy of it, so that it looks alive."""
+    for file in Path(address.path).parent.glob(f"{Path(address.path).name}*"):
+        file.unlink(missing_ok=True)
 
 
 def _drop_descriptors() -> None:

@@ -127,7 +127,7 @@ def test_a_long_wait_is_explained_once_with_the_stack(tmp_path, monkeypatch, cap
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert f"unusually long: worker {worker.pid} of pool local" in record.message
-    assert re.search(r'support\.py", line \d+ in __call__', record.message)
+    assert re.search(r'support/__init__\.py", line \d+ in __call__', record.message)
 
 
 @pytest.mark.parametrize(

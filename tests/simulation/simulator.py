@@ -558,7 +558,9 @@ class World:
                 anyone.reconnect()
             case "seek" if client:
                 here = client.cursor.position(client.steps)
-                places = here, Position(here.epoch), Position(here.epoch + 1), Position()
+                step = self.source.spec.batch_size * client.trainer.world_size
+                back = Position(here.epoch, max(0, here.samples - step))
+                places = here, back, Position(here.epoch), Position(here.epoch + 1), Position()
                 client.run(client.seek, rng.choice(places))
             case "other" if client and rng.random() < 0.3:
                 client.die()

@@ -60,6 +60,8 @@ class StreamPlan(Plan):
         if not self._spec.repeat:
             return cut_of(share, start, self._spec.batch_size, length)
         epoch = share.epoch
+        if self._spec.size:
+            epoch, start = epoch + start // self._spec.size, start % self._spec.size
         while length and start >= length:  # the step began in an earlier epoch than this batch
             epoch, start = epoch + 1, start - length
             length = self._length(epoch, share)
