@@ -18,7 +18,8 @@ from dataloader.plan.shares import Span
 from dataloader.transport.shm.memory import anonymous_file
 
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
-_OUR_FRAMES = re.compile(r"(execute/maker|workers/worker)\.py")  # from these outwards, all are
+# A stack is shown only up to these files, because its outer frames are all our own.
+_OUR_FRAMES = re.compile(r"(execute/maker|workers/worker)\.py")
 _TASK = struct.Struct("<128p")
 _BATCHES = struct.Struct("<2Q")
 _NOTE = struct.Struct("<q256p")

@@ -26,7 +26,7 @@ from dataloader.workers.crash_record import CrashRecord
 
 BUSY_EVERY = 0.1
 WEIGH_EVERY = 1.0
-LONG_RUN = 5 * RUN_SECONDS  # batches have become slow: send those that are made
+SLOW_RUN = 3 * RUN_SECONDS  # batches have become slow: send those that are made
 WASTEFUL = 1.05  # a copy costs about as much as encrypting a twentieth more
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
@@ -153,7 +153,7 @@ class Worker:
         """Make batches until the run ends, fails, outgrows its slab or has become slow."""
         order, maker, at, slab = task.order, self._maker, done.made, arena.buffer
         now = time.monotonic()
-        until = now + LONG_RUN
+        until = now + SLOW_RUN
         while at < order.span.count:
             self._record.making(at, count := maker.at_once(order, at))
             before, began = arena.wanted, now

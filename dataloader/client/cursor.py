@@ -6,17 +6,11 @@ the loader stands either before a batch or after it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from dataloader.client.queue import Answer, Wanted
 from dataloader.plan.shares import Position, Share, Steps
 
-
-class Due(NamedTuple):
-    """The batch to give next. Without an answer, the share has ended."""
-
-    number: int
-    answer: Answer | None
+Due = tuple[int, Answer | None]  # the batch to give next; without an answer, the share has ended
 
 
 @dataclass(slots=True)
@@ -35,12 +29,11 @@ class Cursor:
 
     def after(self, number: int, skipped: int = 0) -> "Cursor":
         """The cursor once that batch has been given."""
-        missing = self.missing
+        missing, ahead = self.missing, number + 1
         if number < self.number:
-            missing = tuple(each for each in missing if each != number)
+            missing, ahead = tuple(each for each in missing if each != number), self.number
         elif number > self.number:
             missing += tuple(range(self.number, number))
-        ahead = max(self.number, number + 1)
         return Cursor(self.share, ahead, missing, self.taken + 1, self.skipped + skipped)
 
     def following(self, steps: Steps) -> "Cursor":
@@ -52,13 +45,11 @@ class Cursor:
         self, steps: Steps, get: Callable[[Share, int], Answer | None], reach: int
     ) -> Due | None:
         """What is due, among the next `reach` batches of the share; None if it has not come."""
-        if reach == 1 and not self.missing and (answer := get(self.share, self.number)):
-            return Due(self.number, answer)
         numbers = _upcoming(steps, self.share, self.missing, self.number, reach)
         for number in numbers:
             if answer := get(self.share, number):
-                return Due(number, answer)
-        return None if numbers else Due(self.number, None)
+                return number, answer
+        return None if numbers else (self.number, None)
 
     def wanted(self, steps: Steps, count: int, live: bool = False) -> Wanted:
         """The next `count` batches. Prefetching runs on into later epochs."""

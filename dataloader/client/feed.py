@@ -101,17 +101,11 @@ class ServiceFeed:
                 self._shield.call(self._pump, want(self.protocol.room), seconds, find)
                 if (found := find()) is not None:
                     return found
-                if (
-                    seconds := min(WAKE_EVERY, began + (timeout or math.inf) - time.monotonic())
-                ) <= 0:
+                seconds = min(WAKE_EVERY, began + (timeout or math.inf) - time.monotonic())
+                if seconds <= 0:
                     raise self._timed_out(timeout)
         finally:
             self.clock.waited(began)
-
-    def took(self, want: Want) -> None:
-        """A batch is being given to the trainer."""
-        if self.protocol.took():
-            self.ask(want)
 
     def ask(self, want: Want) -> None:
         """Have what is wanted made, without waiting for it."""

@@ -39,18 +39,16 @@ class InlineFeed:
     def make(self, cursor: Cursor, steps: Steps) -> Due:
         began, self._maker.watch = time.monotonic(), Stopwatch()
         self._plan.learnt.keep([cursor.share.epoch])
-        due = keeping_generators(partial(self._make, cursor, steps))
+        number, answer = keeping_generators(partial(self._make, cursor, steps))
         self.clock.waited(began)
         self._metrics.advance(now := time.monotonic(), 0)
         self._metrics.client(self.clock.lap())
-        if due.answer:
-            start, seconds = cursor.share.start(due.number, steps.batch_size), now - began
-            stages, slowest = (
-                self._maker.watch.seconds,
-                SlowBatch(cursor.share.epoch, start, seconds),
-            )
+        if answer:
+            start, seconds = cursor.share.start(number, steps.batch_size), now - began
+            stages = self._maker.watch.seconds
+            slowest = SlowBatch(cursor.share.epoch, start, seconds)
             self._metrics.task(m.Done(0, 1, seconds=seconds, stages=stages, slowest=slowest))
-        return due
+        return number, answer
 
     def _make(self, cursor: Cursor, steps: Steps) -> Due:
         share, number, watch = cursor.share, cursor.number, self._maker.watch
@@ -69,8 +67,8 @@ class InlineFeed:
                 case Needed([Sample() as need]):
                     self._plan.learn(need, run_sampler(self._spec, *self._sampling, need.epoch))
                 case [Order() as order]:
-                    return Due(number, self._write(order))
-        return Due(number, None)
+                    return number, self._write(order)
+        return number, None
 
     def _write(self, order: Order) -> Parcel:
         arena = Arena()

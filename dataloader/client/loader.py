@@ -112,11 +112,8 @@ class Loader:
                 if spec is None and not self._settled:
                     self._pipeline, spec = self._describe()
                 if spec:
-                    self._spec, self._steps, self._skips = (
-                        spec,
-                        self._options.steps(spec),
-                        Skips(spec),
-                    )
+                    self._spec, self._skips = spec, Skips(spec)
+                    self._steps = self._options.steps(spec)
                     self._cursor, self._settled = Cursor(*self._steps.at(Position())), True
         return self._spec
 
@@ -124,8 +121,6 @@ class Loader:
 
     def _start(self) -> ServiceFeed | InlineFeed:
         self._shield.check_open()
-        if self._shield.owner not in (None, os.getpid()):
-            raise ServiceError("a loader that has started cannot be used in a forked process")
         if self._feed is None:
             spec, served = self._settle(), bool(self._settings.workers)
             self._check_ranks()
@@ -140,9 +135,8 @@ class Loader:
 
     def _launch(self, frozen: FrozenPipeline) -> None:
         with closing(frozen):
-            if (
-                self._feed is None
-            ):  # else an earlier call, whose caller was interrupted, has done it
+            # An earlier call, whose caller was interrupted, may have done it.
+            if self._feed is None:
                 name = f"loader-{os.getpid()}-{secrets.token_hex(4)}"
                 require_files(FILES_TO_START)
                 address, claim = Address.parse(name).claim()
@@ -192,7 +186,11 @@ class Loader:
     def _fetch(self, feed: ServiceFeed | InlineFeed, cursor: Cursor) -> Due:
         if isinstance(feed, InlineFeed):
             return feed.make(cursor, self._steps)
+        if not cursor.missing and (answer := feed.get(cursor.share, cursor.number)):
+            return cursor.number, answer
+        return self._wait(feed, cursor)
 
+    def _wait(self, feed: ServiceFeed, cursor: Cursor) -> Due:
         def find() -> Due | None:
             reach = 1 if self._options.ordered else feed.protocol.room
             return cursor.find(self._steps, feed.get, reach)
@@ -221,11 +219,10 @@ class Loader:
             feed.clock.skipped += len(skipped)
         parcel.taken.add(number)
         if isinstance(feed, ServiceFeed):
-            feed.took(partial(self._wanted, after))
+            if feed.protocol.took():
+                feed.ask(partial(self._wanted, after))
             if device.ahead:
-                names = self._wanted(after, device.ahead).items()
-                answers = ((feed.get(share, n), n) for share, numbers in names for n in numbers)
-                device.prepare([(a, n) for a, n in answers if isinstance(a, Parcel)])
+                device.prepare(feed.protocol.queue.arrived(self._wanted(after, device.ahead)))
         epoch = cursor.share.epoch
         return Batch(fields, index=index, size=size, pad=pad, epoch=epoch, step=number), after
 
@@ -363,7 +360,8 @@ class Epoch(Iterator[Batch]):
                         "load_state_dict(): a loader has one position. Use a second loader to "
                         "read two places at once"
                     )
-                loader._settle()
+                if not loader._settled:
+                    loader._settle()
                 batch, after = loader._next(loader._cursor)
                 if batch is None:
                     self._ended, loader._cursor = True, after

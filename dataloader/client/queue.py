@@ -27,6 +27,10 @@ class Queue:
         answer = credits.get(number) if credits else None
         return None if isinstance(answer, Parcel) and number in answer.taken else answer
 
+    def arrived(self, wanted: Wanted) -> list[tuple[Parcel, int]]:
+        answers = ((self.get(share, n), n) for share, numbers in wanted.items() for n in numbers)
+        return [(answer, number) for answer, number in answers if isinstance(answer, Parcel)]
+
     def answer(self, share: Share, numbers: Iterable[int], answer: Answer) -> None:
         if credits := self.credits.get(share):
             open_ = [number for number in numbers if credits.get(number, answer) is None]

@@ -20,7 +20,16 @@ from dataloader.transport.host import out_of_files
 T = TypeVar("T")
 CHECK_EVERY = 0.25  # seconds; a caller must not wait for a thread that has just ended
 _threads: set[int] = set()  # of all shields
-os.register_at_fork(after_in_child=_threads.clear)
+_pid = os.getpid()  # it is needed for every batch, and asking for it is a system call
+
+
+def _forked() -> None:
+    global _pid
+    _pid = os.getpid()
+    _threads.clear()
+
+
+os.register_at_fork(after_in_child=_forked)
 
 
 class Shield:
@@ -55,7 +64,7 @@ class Shield:
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """For finalisers. They may run on a shield's own thread, which must not wait for one."""
-        if self.owner == os.getpid() and not self.closed:
+        if self.owner == _pid and not self.closed:
             if threading.get_ident() in _threads:
                 self._post((function, (), SimpleQueue()))
             else:
@@ -64,11 +73,13 @@ class Shield:
     def check_open(self) -> None:
         if self.closed:
             raise ServiceError("this loader is closed")
+        if self.owner != _pid and self.owner:
+            raise ServiceError("a loader that has started cannot be used in a forked process")
 
     def close(self) -> None:
         """It may be called from any thread, and again if it was interrupted."""
         self.closed = True
-        if self.owner == os.getpid():
+        if self.owner == _pid:
             self._calls.put(None)
             while not self._ended and threading.get_ident() not in _threads:
                 with suppress(Empty):
@@ -79,7 +90,7 @@ class Shield:
             # `Thread.start` takes locks, which an interrupt could leave held. So it runs elsewhere.
             thread = threading.Thread(target=self._serve, name="dataloader", daemon=True)
             _thread.start_new_thread(thread.start, ())
-            self.owner = os.getpid()
+            self.owner = _pid
         self._calls.put(call)
 
     def _serve(self) -> None:

@@ -57,7 +57,8 @@ class Batch(dict[str, Any]):
         epoch: int = 0,
         step: int = 0,
     ) -> None:
-        super().__init__(fields or {})
+        if fields:
+            self.update(fields)
         self.index = index
         self.size = size
         self.pad = pad

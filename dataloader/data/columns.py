@@ -147,10 +147,13 @@ def with_blocks(fields: Fields) -> dict[Any, Any]:
 
 def without_blocks(packed: dict[Any, Any]) -> Fields:
     """The reverse of `with_blocks`. The columns are views of their block."""
-    blocks = {names: block for names, block in packed.items() if type(block) is Block}
-    if not blocks:
+    if Block not in map(type, packed.values()):
         return packed
-    columns = dict(packed)
-    for names, block in blocks.items():
-        columns.update(zip(names, block.array, strict=True))
-    return {name: columns[name] for name in block.order}
+    order = next(column.order for column in packed.values() if type(column) is Block)
+    columns = dict.fromkeys(order)
+    for key, column in packed.items():
+        if type(column) is Block:
+            columns.update(zip(key, column.array, strict=True))
+        else:
+            columns[key] = column
+    return columns

@@ -171,8 +171,8 @@ class PipelineMaker(Maker):
                 samples = self._cache.read(source, rows, scope.key, self.watch, self.reading)
             else:
                 samples = source.read(rows)
-                if self.spec.lanes:
-                    samples = fields.unpack(samples, lists=bool(self._stages))
+                if self.spec.lanes and self._stages:
+                    samples = fields.unpack(samples)
                 elif self._lends:
                     samples = fields.unshare(samples)
             self.watch.lap("cache" if self._cache else self.reading)

@@ -180,7 +180,8 @@ class Parallel(Iterator):
         if self._service:
             feed, want = self._service.feed, partial(self._wanted, progress)
             if self._least < feed.protocol.room < self._most - progress.count():
-                feed.took(want)
+                if feed.protocol.took():
+                    feed.ask(want)
             else:
                 feed.ask(want)  # the sampler is advanced exactly when torch would
 

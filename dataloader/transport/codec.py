@@ -8,15 +8,16 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 
 from dataloader.data.batch import Array, Example
-from dataloader.data.columns import Lists
+from dataloader.data.columns import Block, Lists
 from dataloader.data.fields import Ragged
 from dataloader.transport.messages import Part
 from dataloader.transport.shm.memory import address_of, aligned, private_buffer, private_copy
 
-_ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER, _LISTS = range(6)
+_ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER, _LISTS, _BLOCK = range(7)
 _OFFSET = struct.Struct("<Q")
 _TEXT = "surrogatepass"  # file names that are not UTF-8 must survive
 COPIED_BELOW = 32 << 10  # so that a kept label does not hold its slab
@@ -122,6 +123,8 @@ class Arena:
         if kind is Lists:
             lists = value.trimmed()
             return _extension(_LISTS, self._pack([lists.values, lists.offsets, lists.flat]))
+        if kind is Block:
+            return _extension(_BLOCK, self._pack([value.array, list(value.order)]))
         if isinstance(value, np.generic):
             return _extension(_SCALAR, self._pack(np.asarray(value)))
         if kind is tuple:
@@ -154,19 +157,30 @@ class Unsendable(TypeError):
 
 @lru_cache(maxsize=1024)
 def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    description = np.lib.format.dtype_to_descr(dtype)
-    if np.lib.format.descr_to_dtype(description) != dtype:
-        raise TypeError(f"numpy itself has no type {dtype}; view the array as one that it has")
-    return repr((description, shape)).encode()
+    return msgspec.msgpack.encode((_name_of(dtype), shape))
 
 
 @lru_cache(maxsize=1024)
 def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
-    description, shape = ast.literal_eval(form.decode())
-    dtype = np.lib.format.descr_to_dtype(description)
+    name, shape = msgspec.msgpack.decode(form)
+    dtype = _dtype_named(name)
+    return dtype, tuple(shape), math.prod(shape) * dtype.itemsize
+
+
+@lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    description = np.lib.format.dtype_to_descr(dtype)
+    if np.lib.format.descr_to_dtype(description) != dtype:
+        raise TypeError(f"numpy itself has no type {dtype}; view the array as one that it has")
+    return repr(description)
+
+
+@lru_cache(maxsize=256)
+def _dtype_named(name: str) -> np.dtype[Any]:
+    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(name))
     if dtype.hasobject:
         raise ValueError("an array of pointers cannot be received")
-    return dtype, shape, math.prod(shape) * dtype.itemsize
+    return dtype
 
 
 def read(buffer: Array, part: Part, at: int = 0, copied_below: float = COPIED_BELOW) -> Any:
@@ -195,6 +209,8 @@ def _rebuild(buffer: Array, base: int, copied_below: float, code: int, data: byt
     inner = _unpack(buffer, base, copied_below, data)
     if code == _LISTS:
         return Lists(*inner)
+    if code == _BLOCK:
+        return Block(inner[0], tuple(inner[1]))
     if code == _EXAMPLE:
         example = Example.__new__(Example)
         example.update(inner)

@@ -5,19 +5,19 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from dataloader.data import fields
 from dataloader.data.batch import Array, Fields, Indices
-from dataloader.data.columns import Lists, part
+from dataloader.data.columns import Block, Lists, part, without_blocks
 from dataloader.transport import codec
 from dataloader.transport.messages import Delivery, Part
-from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_buffer, private_copy
+from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_space
 
 T = TypeVar("T")
-MAX_HELD = 8  # slabs that a trainer may keep views of; further batches are copied out
+MAX_HELD = 8  # slabs that only the trainer's views keep; further batches are copied out
 
 
 class Leases(Generic[T]):
@@ -30,17 +30,17 @@ class Leases(Generic[T]):
     def __init__(self) -> None:
         self._lent: dict[int, tuple[weakref.ref[Array], T]] = {}
         self._ended: deque[weakref.ref[Array]] = deque()
-        self.held: set[int] = set()  # the leases that the trainer has been given views of
+        self._viewed: dict[int, weakref.ref[Lease]] = {}  # the trainer has been given views
 
     def lend(self, memory: Array, receipt: T, shared: bool) -> "Lease":
         buffer = np.frombuffer(memory.data, np.uint8)  # not a view, so it is its own views' base
         watch = weakref.ref(buffer, self._ended.append)
         self._lent[id(watch)] = watch, receipt
-        return Lease(buffer, memory, self.held, id(watch)) if shared else Lease(buffer)
+        return Lease(buffer, memory, self._viewed, id(watch)) if shared else Lease(buffer)
 
     def ended(self) -> Iterator[T]:
         while self._ended:
-            self.held.discard(key := id(self._ended.popleft()))
+            self._viewed.pop(key := id(self._ended.popleft()), None)
             yield self._lent.pop(key)[1]
 
     def clear(self) -> None:
@@ -48,21 +48,25 @@ class Leases(Generic[T]):
         self._ended.clear()
 
 
-class Lease(NamedTuple):
+@dataclass(eq=False)
+class Lease:
     """The memory of one delivery. Every view of it keeps `buffer` alive."""
 
     buffer: Array
     slab: Array | None = None  # the shared mapping, which lasts from one lease to the next
-    held: set[int] | None = None
+    viewed: "dict[int, weakref.ref[Lease]] | None" = None
     key: int = 0
 
     def may_be_kept(self) -> bool:
-        """Whether the trainer may have views of it. If so, it counts as held from now on."""
-        if self.held is None or self.key in self.held:
+        """Whether the trainer may have views of it.
+
+        A lease dies when the queue is done with it. If its memory is still lent, it is being held.
+        """
+        if self.viewed is None or self.key in self.viewed:
             return True
-        if len(self.held) >= MAX_HELD:
+        if sum(lease() is None for lease in self.viewed.copy().values()) >= MAX_HELD:
             return False
-        self.held.add(self.key)
+        self.viewed[self.key] = weakref.ref(self)
         return True
 
 
@@ -79,28 +83,25 @@ class Parcel:
         self.lease, self._part, self.numbers = lease, part, numbers
         self.nbytes = nbytes  # of each batch
         self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
-        self._columns: tuple[list[str], list[Any], int, int] | None = None
+        self._columns: tuple[_Nested, Any, int, int] | None = None
 
     def open(self, number: int, copy: bool = False) -> Contents:
         """One batch. Its large arrays are views of the lease, unless `copy`."""
         at = self.numbers.index(number)
         if copy or self._columns is None:
             return self._open_afresh(at, copy or not self.lease.may_be_kept())
-        names, columns, size, pad = self._columns
-        *values, index = [column[at] for column in columns]
-        return dict(zip(names, values, strict=False)), index, size, pad, ()
+        named, index, size, pad = self._columns
+        return named[at], index[at], size, pad, ()
 
     def _open_afresh(self, at: int, copy: bool) -> Contents:
         buffer, part = self.lease.buffer, self._part
         if part.count > 1:
             named, index, size, pad, skipped = codec.read(buffer, part, copied_below=0)
-            columns = [*named.values(), index]
-            if not part.stride or (not skipped and all(map(_repeats, columns))):
-                by_batch = [self._by_batch(column, size, copy) for column in columns]
+            if not part.stride or (not skipped and all(map(_repeats, [*named.values(), index]))):
+                named, index = self._by_batch(named, size, copy), self._by_batch(index, size, copy)
                 if not copy:
-                    self._columns = list(named), by_batch, size, pad
-                *values, index = [column[at] for column in by_batch]
-                return dict(zip(named, values, strict=True)), index, size, pad, ()
+                    self._columns = named, index, size, pad
+                return named[at], index[at], size, pad, ()
         copied_below = math.inf if copy else codec.COPIED_BELOW
         named, index, size, pad, skipped = codec.read(buffer, part, at, copied_below)
         return _finished(named), index, size, pad, skipped
@@ -111,7 +112,12 @@ class Parcel:
         if column is None:
             return [None] * count
         if isinstance(column, dict):
-            return _Nested({k: self._by_batch(inner, rows, copy) for k, inner in column.items()})
+            slicers = {name: self._by_batch(inner, rows, copy) for name, inner in column.items()}
+            return _Nested(slicers, Block in map(type, column.values()))
+        if type(column) is Block:
+            return _Blocks(column, rows)
+        if type(column) is Lists and type(column.values) is np.ndarray and not copy:
+            return _Lists(column, rows)
         if not isinstance(column, np.ndarray):
             return _Sliced(column, rows)
         if stride:
@@ -121,15 +127,9 @@ class Parcel:
             batches = column.reshape(count, rows, *column.shape[1:])
         if copy:
             return _Copied(batches)
-        each = batches.nbytes // count
-        if each >= codec.COPIED_BELOW and not batches.strides[0] % ALIGN:
+        if batches.nbytes // count >= codec.COPIED_BELOW and not batches.strides[0] % ALIGN:
             return batches
-        # A small column is copied out in one go, so that a kept label does not hold its slab.
-        strides = aligned(each), *batches.strides[1:]
-        private = private_buffer(count * strides[0])
-        copies = np.ndarray(batches.shape, batches.dtype, private, 0, strides)
-        copies[...] = batches
-        return copies
+        return _private(batches)  # in one go, so that a kept label does not hold its slab
 
 
 def parcels(delivery: Delivery, lease: Lease) -> Iterator[Parcel]:
@@ -146,10 +146,35 @@ def _repeats(column: Any) -> bool:
 
 @dataclass(slots=True)
 class _Nested:
-    columns: dict[str, Any]
+    columns: dict[Any, Any]
+    has_blocks: bool
 
     def __getitem__(self, at: int) -> Fields:
-        return {name: column[at] for name, column in self.columns.items()}
+        named = {name: column[at] for name, column in self.columns.items()}
+        return without_blocks(named) if self.has_blocks else named
+
+
+@dataclass(slots=True)
+class _Blocks:
+    block: Block
+    rows: int
+
+    def __getitem__(self, at: int) -> Block:
+        array = self.block.array[:, at * self.rows : (at + 1) * self.rows]
+        return Block(_private(array), self.block.order)
+
+
+@dataclass(slots=True)
+class _Lists:
+    lists: Lists
+    rows: int
+
+    def __getitem__(self, at: int) -> Any:
+        values = self.lists.values
+        offsets = self.lists.offsets[at * self.rows : (at + 1) * self.rows + 1]
+        if not self.lists.flat:
+            return list(Lists(values, offsets, False))
+        return {"values": values[offsets[0] : offsets[-1]], "offsets": offsets - offsets[0]}
 
 
 @dataclass(slots=True)
@@ -166,27 +191,33 @@ class _Copied:
     batches: Array
 
     def __getitem__(self, at: int) -> Array:
-        return _aligned_copy(self.batches[at])
+        return _private(self.batches[at : at + 1])[0]
 
 
 def _finished(column: Any, copy: bool = False) -> Any:
     """A batch's column as the trainer gets it. This is where Python lists are built."""
     if isinstance(column, dict):
-        return {name: _finished(inner, copy) for name, inner in column.items()}
+        return without_blocks({name: _finished(inner, copy) for name, inner in column.items()})
+    if type(column) is Block:
+        return Block(_private(column.array), column.order)
     if type(column) is not Lists:
         if copy and isinstance(column, np.ndarray):
-            return _aligned_copy(column)
+            return _private(column[None])[0]
         return fields.copied(column) if copy else column
     first, last = column.offsets[0], column.offsets[-1]
     values, offsets = _finished(part(column.values, first, last), copy), column.offsets - first
-    return (
-        {"values": values, "offsets": offsets}
-        if column.flat
-        else list(Lists(values, offsets, False))
-    )
+    if column.flat:
+        return {"values": values, "offsets": offsets}
+    return list(Lists(values, offsets, False))
 
 
-def _aligned_copy(array: Array) -> Array:
-    return np.ndarray(
-        array.shape, array.dtype, *private_copy(array.reshape(-1).view(np.uint8).data)
-    )
+def _private(arrays: Array) -> Array:
+    """A copy on this process's heap, in which each of `arrays` is contiguous and aligned."""
+    each = aligned(arrays.nbytes // len(arrays))
+    strides = [arrays.itemsize]
+    for length in arrays.shape[:1:-1]:
+        strides.insert(0, strides[0] * length)
+    buffer, start = private_space(len(arrays) * each)
+    copies = np.ndarray(arrays.shape, arrays.dtype, buffer, start, (each, *strides))
+    copies[...] = arrays
+    return copies

@@ -4,7 +4,7 @@ import cProfile
 
 import pytest
 
-from dataloader.client.cursor import Cursor, Due
+from dataloader.client.cursor import Cursor
 from dataloader.client.protocol import Protocol
 from dataloader.client.queue import Queue
 from dataloader.coordinator.credits import CreditTable
@@ -148,7 +148,7 @@ def test_an_unordered_epoch_that_starts_again_has_every_batch():
     start = Cursor(*steps.at(Position()))
     queue.want(start.wanted(steps, 4))
     queue.answer(start.share, [1], early := Parcel(None, None, range(1, 2)))
-    assert start.find(steps, queue.get, 4) == Due(1, early)
+    assert start.find(steps, queue.get, 4) == (1, early)
     early.taken.add(1)
     assert start.after(1).wanted(steps, 3) == {start.share: [0, 2, 3]}
     ask = queue.want(start.wanted(steps, 4))

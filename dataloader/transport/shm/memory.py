@@ -38,17 +38,20 @@ def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
-def private_buffer(size: int) -> Array:
-    """Aligned bytes on this process's heap."""
+def private_space(size: int) -> tuple[Array, int]:
+    """A buffer on this process's heap, and an aligned offset in it with room for `size` bytes."""
     spare = np.empty(size + ALIGN, np.uint8)
-    start = -address_of(spare) % ALIGN
+    return spare, -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % ALIGN  # it is quick
+
+
+def private_buffer(size: int) -> Array:
+    spare, start = private_space(size)
     return spare[start : start + size]
 
 
 def private_copy(data: memoryview) -> tuple[Array, int]:
-    """A buffer with a copy of `data` at an aligned offset, and that offset."""
-    spare = np.empty(len(data) + ALIGN, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % ALIGN  # beats address_of
+    """A `private_space` that holds a copy of `data`."""
+    spare, start = private_space(len(data))
     spare.data[start : start + len(data)] = data
     return spare, start
 

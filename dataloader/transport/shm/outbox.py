@@ -15,7 +15,7 @@ from dataloader.transport.shm import memory
 from dataloader.transport.shm.channel import Channel, dial
 
 KEPT_SECONDS = 2.0  # fresh pages cost more than filling them, so a free slab is kept for a while
-MAX_FREE = 8
+MAX_FREE = 32  # a client releases many at once: a stream has a run in each lane
 OVERSIZE = 4  # a slab more than this many times the need is given back
 MIN_SIZE = 64 << 10
 
@@ -51,8 +51,8 @@ class Outbox:
             elif need <= len(slab.buffer) <= OVERSIZE * need:
                 self._free.remove(slab)
                 return slab
-        if self._free:
-            self._discard(self._free[0])  # so that changing sizes do not pile slabs up
+        if outgrown := [slab for slab in self._free if len(slab.buffer) < need]:
+            self._discard(outgrown[0])  # so that growing sizes do not pile slabs up
         return Slab(need)
 
     def put_back(self, slab: Slab) -> None:
