@@ -113,7 +113,8 @@ def main(
         machine = {"platform": platform.platform(), "cores": cores()}
         report = {**machine, "workers": workers, "seconds": seconds, "results": results}
         Path(path).write_text(json.dumps(report, indent=2, default=asdict) + "\n")
-    if any(r.problem == FAILED for table in results.values() for r in table.values()):
+    failed = (name for t in results.values() for name, r in t.items() if r.problem == FAILED)
+    if any(not name.endswith(BEFORE) for name in failed):  # an older checkout may lack a feature
         raise SystemExit(1)
 
 

@@ -63,6 +63,7 @@ class Keeper:
             self._address.remove(self._frozen.settings.token)
 
     def _coordinate(self, child: Child) -> None:
+        system.keep_freed_memory()
         server = PipelineServer(self._address, self._frozen, self._claim)
         child.record.mark_ready()
         if not self._announced[0]:

@@ -5,7 +5,7 @@ matter who sends them, in what order, or how often. There is no I/O.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import filterfalse, groupby
 
 from dataloader.data.failure import Failure
 from dataloader.plan.shares import Share, Span, spans
@@ -19,6 +19,7 @@ Wanted = Mapping[Share, Sequence[int]]  # ascending numbers
 class Queue:
     def __init__(self) -> None:
         self.credits: dict[Share, dict[int, Answer | None]] = {}
+        self._numbers: dict[Share, Sequence[int]] = {}  # the same, as ranges where they can be
         self._spent: dict[Share, list[int]] = {}  # the coordinator has not heard of these yet
 
     def get(self, share: Share, number: int) -> Answer | None:
@@ -38,34 +39,34 @@ class Queue:
 
     def want(self, wanted: Wanted) -> Ask | None:
         """Keep exactly these credits, and return what the coordinator must be told."""
-        for share, credits in list(self.credits.items()):
-            self.spend(share, credits.keys() - wanted.get(share, ()))
-            # After a move backwards, a batch that the trainer has had is wanted afresh.
-            for answer in set(credits.values()):
-                if isinstance(answer, Parcel) and answer.taken:
-                    self.spend(share, [n for n in answer.taken.copy() if credits.get(n) is answer])
+        for share, numbers in list(self._numbers.items()):
+            self.spend(share, _without(numbers, kept := wanted.get(share, ())))
+            # After a move backwards, batches that the trainer has had are wanted afresh.
+            credits = self.credits[share]
+            if kept and credits.get(kept[0]) and not self.get(share, kept[0]):
+                self.spend(share, [n for n, a in credits.items() if a and not self.get(share, n)])
         new = []
         for share, numbers in wanted.items():
-            credits = self.credits.setdefault(share, {})
-            if len(numbers) > len(credits):
-                missing = [number for number in numbers if number not in credits]
-                credits.update(dict.fromkeys(missing))
-                new += spans(share, missing)
+            missing = _without(numbers, self._numbers.get(share, ()))
+            self.credits.setdefault(share, {}).update(dict.fromkeys(missing))
+            new += spans(share, missing)
+        self._numbers = {share: numbers for share, numbers in wanted.items() if numbers}
         self.credits = {share: credits for share, credits in self.credits.items() if credits}
         spent = [span for share, old in self._spent.items() for span in spans(share, sorted(old))]
         self._spent = {}
         return Ask(new, spent) if new or spent else None
 
-    def spend(self, share: Share, numbers: Iterable[int]) -> None:
-        if numbers := list(numbers):
+    def spend(self, share: Share, numbers: Sequence[int]) -> None:
+        if numbers:
             credits = self.credits[share]
             for number in numbers:
                 del credits[number]
+            self._numbers[share] = _without(self._numbers[share], numbers)
             self._spent.setdefault(share, []).extend(numbers)
 
     def clear(self) -> None:
-        for share, credits in self.credits.items():
-            self.spend(share, credits)
+        for share, numbers in self._numbers.items():
+            self.spend(share, numbers)
 
     def summary(self) -> tuple[list[Span], list[tuple[Span, int]]]:
         """For a hello, which stands for every ask so far: all credits, and those answered."""
@@ -83,3 +84,17 @@ class Queue:
         names = ((s, n) for s, each in self.credits.items() for n, a in each.items() if a is None)
         first = min(names, key=lambda name: (name[0].epoch, name[1]), default=None)
         return first and Span(*first)
+
+
+def _without(numbers: Sequence[int], others: Sequence[int]) -> Sequence[int]:
+    """A window that slides is a range before and after, so its numbers need not be looked at."""
+    if (
+        isinstance(numbers, range)
+        and isinstance(others, range)
+        and numbers.step == others.step == 1
+    ):
+        before = range(numbers.start, min(numbers.stop, others.start))
+        after = range(max(numbers.start, others.stop), numbers.stop)
+        if not (before and after):
+            return before or after
+    return list(filterfalse(set(others).__contains__, numbers)) if others else numbers

@@ -16,7 +16,7 @@ RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to 
 MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share.
-SPENT_PER_RUN = 16
+SPENT_PER_RUN = 4
 MIN_PATIENCE = 1.0
 PATIENCE_FACTOR = 8
 

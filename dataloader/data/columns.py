@@ -50,7 +50,8 @@ class Lists:
     def trimmed(self) -> "Lists":
         """The same rows, with only their own values and with offsets from 0."""
         first, last = self.offsets[0], self.offsets[-1]
-        return Lists(part(self.values, first, last), self.offsets - first, self.flat)
+        offsets = self.offsets - first if first else self.offsets
+        return Lists(part(self.values, first, last), offsets, self.flat)
 
     def pick(self, rows: Indices) -> "Lists":
         starts = self.offsets.take(rows)
@@ -63,9 +64,14 @@ class Lists:
 
     @staticmethod
     def concatenate(columns: "Sequence[Lists]") -> "Lists":
-        values = [part(each.values, each.offsets[0], each.offsets[-1]) for each in columns]
-        lengths = np.concatenate([each.offsets[1:] - each.offsets[:-1] for each in columns])
-        return Lists(concatenate(values), offsets_of(lengths), columns[0].flat)
+        offsets = np.zeros(sum(map(len, columns)) + 1, np.int64)
+        values, row = [], 0
+        for each in columns:
+            first, last, stop = each.offsets[0], each.offsets[-1], row + len(each)
+            np.add(each.offsets[1:], offsets[row] - first, out=offsets[row + 1 : stop + 1])
+            values.append(part(each.values, first, last))
+            row = stop
+        return Lists(concatenate(values), offsets, columns[0].flat)
 
 
 class Block:
@@ -102,7 +108,7 @@ PACKED = Lists, Block
 
 def offsets_of(lengths: Array) -> Indices:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    lengths.cumsum(out=offsets[1:])
+    lengths.astype(np.int64, copy=False).cumsum(out=offsets[1:])
     return offsets
 
 

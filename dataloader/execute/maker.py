@@ -4,6 +4,7 @@ import math
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ class PipelineMaker(Maker):
         parts = self._dataset, *(stage.function for stage in verbs.stages)
         self._rowwise = all(map(is_rowwise, parts))
         self._fuses = self._rowwise and spec.max_skipped is None and not spec.live
+        self._form: list[Any] | None = None  # of the last batch, if it was all arrays
         self._cache = None
         if verbs.cached is not None:
             before, self._stages = self._stages[: verbs.cached], self._stages[verbs.cached :]
@@ -54,10 +56,9 @@ class PipelineMaker(Maker):
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
         if spec.lanes:
-            sizes = frozen.load("sampling")[0]
-            stream = Stream(
-                spec, sizes, lambda: frozen.load("source"), lambda t: self.note(t, None)
-            )
+            sizes, rowwise = frozen.load("sampling")[0], is_rowwise(self._dataset) and not datasets
+            fresh = partial(frozen.load, "source")
+            stream = Stream(spec, sizes, fresh, lambda text: self.note(text, None), rowwise)
             self._readers = Readers(stream)
         else:
             self._owned += datasets
@@ -138,13 +139,23 @@ class PipelineMaker(Maker):
             if not had_torch and "torch" in sys.modules:
                 continue  # it was imported just now, so it was neither seeded nor watched
             if failure is None:
-                pad = cut.pad + len(skipped)
-                return _send(arena, [columns, source.indices(rows), size, pad, skipped], 1)
+                facts = [size, cut.pad + len(skipped), skipped]
+                return self._send_batch(arena, columns, source.indices(rows), facts)
             bad = self._culprits(source, rows, key, failure)
             skipped += [text for row, text in bad.items() if row < cut.count]
             good = good[~np.isin(good, list(bad))]
             if not len(good):
                 good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
+
+    def _send_batch(
+        self, arena: Arena, columns: Fields, index: Indices | None, facts: list[Any]
+    ) -> None:
+        """Most batches differ from the one before only in what their arrays hold."""
+        arrays = [*columns.values()] if index is None else [*columns.values(), index]
+        form = [*columns, *facts] if set(map(type, arrays)) == {np.ndarray} else None
+        if form is None or form != self._form or not arena.write_alike(arrays):
+            _send(arena, [columns, index, *facts], 1)
+        self._form = form
 
     def _key(self, cut: Cut) -> Key:
         return b"batch", self.spec.seed, cut.epoch, cut.start
@@ -176,7 +187,8 @@ class PipelineMaker(Maker):
                 elif self._lends:
                     samples = fields.unshare(samples)
             self.watch.lap("cache" if self._cache else self.reading)
-            samples = stages.apply(self._stages, samples, self.watch)
+            if self._stages:
+                samples = stages.apply(self._stages, samples, self.watch)
             try:
                 columns = fields.stack(samples)
                 fields.refuse_ragged(columns)

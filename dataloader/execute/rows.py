@@ -53,10 +53,10 @@ class IndexRows:
         self._spec, self._read, self._cut, self._indices = spec, read, cut, indices
 
     def indices(self, rows: Indices) -> Indices:
-        if (beyond := int(rows[0]) - len(self._indices)) >= 0:
+        if (beyond := rows.item(0) - len(self._indices)) >= 0:
             first = self._indices[-1] + 1 + beyond
             return np.full(len(rows), first % self._spec.identity["size"])
-        return self._indices[rows]
+        return self._indices.take(rows)
 
     def read(self, rows: Indices) -> Samples:
         cut, size = self._cut, self._spec.size
@@ -110,11 +110,7 @@ class LaneRows:
 
     def read(self, rows: Indices) -> Samples:
         if (beyond := int(rows[0]) - self._count) < 0:
-            whole = (
-                len(rows) == self._count
-                and rows[-1] == self._count - 1
-                and (np.diff(rows) == 1).all()
-            )
+            whole = np.array_equal(rows, np.arange(self._count))
             if whole and not self._copies:
                 return self._samples
             return fields.take(self._samples, None if whole else rows)

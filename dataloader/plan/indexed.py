@@ -15,7 +15,7 @@ from dataloader.plan.samplers import Sampler, SeekableSampler
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 
-BLOCK = 1 << 14  # indices computed at once: under a millisecond, and they stay in the CPU's cache
+BLOCK = 1 << 16  # indices computed at once, which takes about a millisecond
 
 
 class IndexedPlan(Plan):
@@ -25,7 +25,7 @@ class IndexedPlan(Plan):
         super().__init__()
         assert spec.size is not None
         self._spec, self._size, self._sampler = spec, spec.size, sampler
-        self._block = lru_cache(maxsize=256)(self._compute_block)
+        self._block = lru_cache(maxsize=64)(self._compute_block)
 
     def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
         size, batch_size = self._size, self._spec.batch_size

@@ -61,7 +61,11 @@ def _feistel(words: Words, bits: int, keys: Words) -> Words:
     left, right = words >> np.uint64(low), words & np.uint64((1 << low) - 1)
     width = bits - low
     for key in keys:
-        left ^= _mix(right ^ key) >> np.uint64(64 - width)
+        # Where a half has few possible values, it is quicker to scramble each once and look it up.
+        few = 8 << (bits - width) < len(words)
+        inputs = np.arange(1 << (bits - width), dtype=np.uint64) if few else right
+        outputs = _mix(inputs ^ key) >> np.uint64(64 - width)
+        left ^= outputs.take(right.view(np.int64), mode="wrap") if few else outputs
         left, right, width = right, left, bits - width
     left <<= np.uint64(low)
     left |= right

@@ -97,8 +97,9 @@ class Rule:
             if isinstance(items, np.ndarray):
                 return items.reshape(size, width, *items.shape[1:])
             return [part(items, row * width, (row + 1) * width) for row in range(size)]
-        lengths = array.value_lengths().fill_null(0).to_numpy()
-        lists = Lists(items, offsets_of(lengths), self.offsets)
+        lengths = array.value_lengths()
+        lengths = lengths.fill_null(0) if array.null_count else lengths
+        lists = Lists(items, offsets_of(lengths.to_numpy()), self.offsets)
         if self.offsets or (isinstance(items, np.ndarray) and not array.null_count):
             return lists
         rows = list(lists)

@@ -3,7 +3,7 @@
 import ast
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from dataloader.transport.messages import Part
 from dataloader.transport.shm.memory import address_of, aligned, private_buffer, private_copy
 
 _ARRAY, _SCALAR, _TUPLE, _EXAMPLE, _INTEGER, _LISTS, _BLOCK = range(7)
-_OFFSET = struct.Struct("<Q")
 _TEXT = "surrogatepass"  # file names that are not UTF-8 must survive
 COPIED_BELOW = 32 << 10  # so that a kept label does not hold its slab
 
@@ -46,6 +45,9 @@ class Arena:
         self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by offset
         self._offsets: dict[int, tuple[int, Array]] = {}  # by id, since an address is slow to get
         self._copies: list[tuple[int, Array]] = []
+        self._slots: list[
+            tuple[int, np.dtype[Any], tuple[int, ...]]
+        ] = []  # the last value's arrays
 
     def _use(self, buffer: Array) -> None:
         self.buffer, self._address = buffer, address_of(buffer)
@@ -64,7 +66,7 @@ class Arena:
 
     def write(self, value: Any, count: int = 1) -> None:
         """Add `value`, copying only the arrays that are not here yet. It holds `count` batches."""
-        filled = self.used
+        filled, self._slots = self.used, []
         try:
             layout = self._pack(value)
             last = self.parts[-1] if count == 1 and layout == self._layout else None
@@ -78,7 +80,7 @@ class Arena:
                 self._use(self._grow(max(self.used, self.wanted)))
                 self.buffer[:filled] = old[:filled]
         except Exception:
-            self.used, self._copies = filled, []
+            self.used, self._copies, self._slots = filled, [], []
             raise
         if last:
             last.count += 1
@@ -91,6 +93,21 @@ class Arena:
         self._copies.clear()
         self._unclaimed.clear()
         self._offsets.clear()
+
+    def write_alike(self, arrays: Sequence[Array]) -> bool:
+        """Add a value that is the last but for these arrays. False if it needs a `write` after all."""
+        base, stride = self._base, self.parts[-1].stride if self._slots else 0
+        if not stride or self.used != base or base + stride > len(self.buffer):
+            return False
+        for array, (offset, dtype, shape) in zip(arrays, self._slots, strict=True):
+            if array.dtype != dtype or array.shape != shape:
+                return False
+            np.ndarray(shape, dtype, self.buffer, base + offset)[...] = array
+        self.payload += stride
+        self.used = self._base = base + stride
+        self.wanted = max(self.wanted, self.used)
+        self.parts[-1].count += 1
+        return True
 
     def _place(self, array: Array) -> int:
         self.payload += array.nbytes
@@ -118,8 +135,8 @@ class Arena:
     def _extend(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray and not value.dtype.hasobject:
-            form = _describe(value.dtype, value.shape)
-            return _extension(_ARRAY, _OFFSET.pack(self._place(value) - self._base) + form)
+            self._slots.append(slot := (self._place(value) - self._base, value.dtype, value.shape))
+            return _describe(*slot)
         if kind is Lists:
             lists = value.trimmed()
             return _extension(_LISTS, self._pack([lists.values, lists.offsets, lists.flat]))
@@ -156,15 +173,15 @@ class Unsendable(TypeError):
 
 
 @lru_cache(maxsize=1024)
-def _describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    return msgspec.msgpack.encode((_name_of(dtype), shape))
+def _describe(offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    return _extension(_ARRAY, msgspec.msgpack.encode((offset, _name_of(dtype), shape)))
 
 
 @lru_cache(maxsize=1024)
-def _parse(form: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int]:
-    name, shape = msgspec.msgpack.decode(form)
+def _parse(data: bytes) -> tuple[int, np.dtype[Any], tuple[int, ...], int]:
+    offset, name, shape = msgspec.msgpack.decode(data)
     dtype = _dtype_named(name)
-    return dtype, tuple(shape), math.prod(shape) * dtype.itemsize
+    return offset, dtype, tuple(shape), math.prod(shape) * dtype.itemsize
 
 
 @lru_cache(maxsize=256)
@@ -199,8 +216,8 @@ def _unpack(buffer: Array, base: int, copied_below: float, data: bytes | memoryv
 
 def _rebuild(buffer: Array, base: int, copied_below: float, code: int, data: bytes) -> Any:
     if code == _ARRAY:
-        dtype, shape, size = _parse(data[_OFFSET.size :])
-        at = base + _OFFSET.unpack_from(data)[0]
+        at, dtype, shape, size = _parse(data)
+        at += base
         if size >= copied_below:
             return np.ndarray(shape, dtype, buffer, at)
         return np.ndarray(shape, dtype, *private_copy(buffer.data[at : at + size]))

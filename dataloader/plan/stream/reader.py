@@ -6,11 +6,15 @@ A reader is only a cache. Any worker can open a new one and pass over what comes
 import math
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.orders import Piece, Scanned
@@ -25,10 +29,13 @@ LIVE_HISTORY_BYTES = 1 << 30
 # Batches kept after use: a job that misses the sharing of one would cause the lane to be reread.
 USED, USED_BYTES = 256, 8 << 20
 SPARE_READERS = 4  # beyond one per lane: for the next epoch, and for jobs at other positions
+Claim = tuple[Shard, int, int]  # a block: its shard, start and stop
 
 
 @dataclass
 class Window:
+    """Samples of a lane, in their final order: one window's, or those of several in a row."""
+
     start: int
     stop: int
     samples: Samples
@@ -48,7 +55,9 @@ class Reader:
         assert stream.spec.lanes
         self._stream, self._lanes = stream, stream.spec.lanes
         self.epoch, self.lane = epoch, lane
+        self._least = self._lanes.window or stream.spec.batch_size  # samples in a full window
         self._numbers = deal(stream.spec, epoch)[lane].tolist()
+        self._together = stream.rowwise and self._lanes.sized and not self._lanes.live
         self._rewind()
 
     def _rewind(self) -> None:
@@ -63,7 +72,7 @@ class Reader:
         """The earliest sample that it can still give."""
         return self._windows[0].start if self._windows else self.have
 
-    def _claim_blocks(self) -> Iterator[tuple[Shard, int, int]]:
+    def _claim_blocks(self) -> Iterator[Claim]:
         """A block from each open shard in turn; when one ends, the next shard takes its place."""
         waiting = deque(self._numbers)
         turns: deque[Shard] = deque()
@@ -91,7 +100,10 @@ class Reader:
             passing &= start - self.have > USED * self._stream.spec.batch_size
         while self.have < stop and not self.ended and not self.failure:
             try:
-                self._next_window(start, passing)
+                if self._together and start <= self.have < stop - self._least:
+                    self._next_windows(stop)
+                else:
+                    self._next_window(start, passing)
             except Failed as failed:
                 self.failure, self.ended = failed.failure, False
             self._evict(start)
@@ -107,41 +119,74 @@ class Reader:
             if not self._windows:
                 self._rewind()
 
+    def _claim_window(self, measure: Callable[[Claim], int]) -> list[Claim]:
+        """The next window's blocks. `measure` says how many samples one has."""
+        claims, size = [], 0
+        for claim in self._blocks:
+            claims.append(claim)
+            if (size := size + measure(claim)) >= max(1, self._lanes.window):
+                return claims
+        self.ended = True
+        return claims
+
     def _next_window(self, needed: int, passing: bool) -> None:
-        least, size = max(1, self._lanes.window), 0
-        claimed: list[tuple[Shard, int, int]] = []
+        """If `passing`, it is read only if it reaches sample `needed`."""
         parts: list[Samples] = []
-        for shard, start, stop in self._blocks:
-            if passing:
-                claimed.append((shard, start, stop))
-                size += stop - start
-            else:
-                read = shard.read(start, stop)
-                parts += read
-                size += sum(map(fields.count, read))
-            if size >= least:
-                break
+
+        def read(claim: Claim) -> int:
+            parts.extend(found := claim[0].read(*claim[1:]))
+            return sum(map(fields.count, found))
+
+        claims = self._claim_window(_promised if passing else read)
+        if not passing:
+            size = sum(map(fields.count, parts))
+        elif self.have + (size := sum(map(_promised, claims))) > needed:
+            size = sum(map(read, claims))
         else:
-            self.ended = True
-        if self.have + size <= needed and passing:
             self._windows.clear()
             self.have, self._nbytes = self.have + size, 0
-            return
-        parts += [part for shard, start, stop in claimed for part in shard.read(start, stop)]
         if parts:
-            self._keep(parts)
+            self._keep(parts, self._shuffle(self.have, size) if self._lanes.window else None)
 
-    def _keep(self, parts: list[Samples]) -> None:
-        spec = self._stream.spec
-        size = sum(map(fields.count, parts))
-        key = (b"window", spec.seed, self.epoch, self.lane, self.have)
+    def _next_windows(self, stop: int) -> None:
+        """All the windows up to sample `stop`, with one read of each shard and one shuffle."""
+        windows: list[list[Claim]] = []
+        ends = [self.have]
+        while ends[-1] < stop and not self.ended:
+            windows.append(self._claim_window(_promised))
+            ends.append(ends[-1] + sum(map(_promised, windows[-1])))
+        stretches: dict[Shard, tuple[int, int]] = {}
+        for shard, start, end in chain(*windows):
+            stretches[shard] = stretches.get(shard, (start,))[0], end
+        parts: list[Samples] = []
+        shifts, count = {}, 0  # from a sample's place in its shard to its place among the parts
         try:
-            samples = fields.join(parts, sort_by_hash(key, size) if self._lanes.window else None)
+            for shard, (start, end) in stretches.items():
+                parts += shard.read(start, end)
+                shifts[shard], count = count - start, count + end - start
+        except Failed:  # the windows before the bad one are good, so they are read one by one
+            self._together = False
+            return self._rewind()
+        order = []
+        for first, claims in zip(ends, windows, strict=False):
+            if claims and self._lanes.window:
+                places = np.concatenate([np.arange(a, b) + shifts[shard] for shard, a, b in claims])
+                order.append(places.take(self._shuffle(first, len(places))))
+        if parts:
+            self._keep(parts, np.concatenate(order) if order else None)
+
+    def _shuffle(self, first: int, size: int) -> Indices:
+        return sort_by_hash((b"window", self._stream.spec.seed, self.epoch, self.lane, first), size)
+
+    def _keep(self, parts: list[Samples], order: Indices | None) -> None:
+        try:
+            samples = fields.join(parts, order)
         except ValueError as error:
-            raise Failed(Failure.of(error, f"{spec.name}.next", f"lane {self.lane}")) from error
-        window = Window(self.have, self.have + size, samples, fields.weigh(samples))
-        self._windows.append(window)
-        self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
+            stage = f"{self._stream.spec.name}.next"
+            raise Failed(Failure.of(error, stage, f"lane {self.lane}")) from error
+        stop = self.have + fields.count(samples)
+        self._windows.append(window := Window(self.have, stop, samples, fields.weigh(samples)))
+        self.have, self._nbytes = stop, self._nbytes + window.nbytes
 
     def _evict(self, start: int) -> None:
         size, live = self._stream.spec.batch_size, self._lanes.live
@@ -167,6 +212,10 @@ class Reader:
             if window.start < stop:
                 parts.append(window.part(start, stop))
         return parts[::-1]
+
+
+def _promised(claim: Claim) -> int:
+    return claim[2] - claim[1]
 
 
 class Readers:

@@ -10,7 +10,6 @@ from dataloader.data.context import Scope
 from dataloader.data.dataset import PackedStream
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
-from dataloader.data.stages import is_rowwise
 from dataloader.plan.spec import Spec
 
 
@@ -22,6 +21,7 @@ class Stream:
     sizes: Indices | None
     fresh: Callable[[], tuple[Any, Sequence[Any]]]  # a new copy of the dataset, and its generators
     note: Callable[[str], None]  # told what is about to be done, in case that kills the process
+    rowwise: bool = False  # it gives the same samples however many are read at once
 
 
 class Shard:
@@ -33,7 +33,6 @@ class Shard:
         self.passed = 0
         self._dataset: Any = None
         self._owned: Sequence[Any] = ()
-        self._draws = True  # it may use random numbers
         self._offset = 0  # where the dataset really is
         self._ended = False
 
@@ -48,14 +47,13 @@ class Shard:
         return start, self.passed
 
     def read(self, start: int, stop: int) -> list[Samples]:
-        """A claimed block's samples. There are fewer if a shard of unknown size ends in it."""
+        """Claimed samples. There are fewer if a shard of unknown size ends among them."""
         spec = self._stream.spec
         assert spec.lanes
         stage = f"{spec.name}.open"
         try:
             if self._dataset is None:
                 self._dataset, self._owned = self._stream.fresh()
-                self._draws = bool(self._owned) or not is_rowwise(self._dataset)
                 packs = type(self._dataset).next is PackedStream.next
                 self._next = self._dataset.next_packed if packs else self._dataset.next
                 self._call(b"open", self._dataset.open, self._number)
@@ -99,7 +97,7 @@ class Shard:
         spec = self._stream.spec
         self._stream.note(f"{self._where()}, in {spec.name}.{purpose.decode()}")
         with Scope((purpose, spec.seed, self._epoch, self._number, self._offset)) as scope:
-            if self._draws:
+            if not self._stream.rowwise:
                 scope.seed(self._owned)
             return method(argument)
 
