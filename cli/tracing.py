@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.columns import Lists
 from dataloader.data.dataset import Dataset, unwrap, wrap
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage
@@ -54,7 +55,8 @@ def traced(dataset: Dataset) -> Dataset:
 
 def describe(samples: Samples) -> list[Field]:
     if not isinstance(samples, list):
-        return [_field(name, column) for name, column in fields.leaves(samples)]
+        named = fields.map_leaves(_as_seen, samples)
+        return [_field(name, column) for name, column in fields.leaves(named)]
     columns: dict[str, list[Any]] = {}
     for sample in samples:
         try:
@@ -64,6 +66,10 @@ def describe(samples: Samples) -> list[Field]:
         for name, value in fields.leaves(named):
             columns.setdefault(name, []).append(value)
     return [_field(name, column) for name, column in columns.items()]
+
+
+def _as_seen(column: Any) -> Any:
+    return {key: column[key] for key in ("values", "offsets")} if type(column) is Lists else column
 
 
 def _field(name: str, column: Any) -> Field:

@@ -47,7 +47,7 @@ def _copy(address: Address, greet: m.Greet) -> FrozenPipeline | None:
     fd, offset = anonymous_file("pipeline"), 0
     with closing(Link(address)) as link, open(fd, "wb", closefd=False) as file:
         while True:
-            chunk: m.Chunk = link.ask(m.Fetch(offset), m.Chunk, ABSENCE)
+            chunk: m.Fetched = link.ask(m.Fetch(offset), m.Fetched, ABSENCE)
             if chunk.coordinator != greet.coordinator:
                 os.close(fd)
                 return None

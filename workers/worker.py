@@ -31,7 +31,7 @@ WASTEFUL = 1.05  # a copy costs about as much as encrypting a twentieth more
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
-class Worker:
+class WorkerLoop:
     def __init__(
         self, maker: Maker, record: CrashRecord, link: Link, hello: m.WorkerHello, gateway: str
     ) -> None:
@@ -205,7 +205,7 @@ def run_worker(
     except ServiceError as error:
         record.note(str(error))  # for its pool to pass on
         raise SystemExit(1) from error
-    Worker(maker, record, link, hello, gateway).run()
+    WorkerLoop(maker, record, link, hello, gateway).run()
 
 
 @cache

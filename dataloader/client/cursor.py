@@ -42,10 +42,10 @@ class Cursor:
         return Cursor(*steps.after(self.share, self.number), taken=taken)
 
     def find(
-        self, steps: Steps, get: Callable[[Share, int], Answer | None], reach: int
+        self, steps: Steps, get: Callable[[Share, int], Answer | None], count: int
     ) -> Due | None:
-        """What is due, among the next `reach` batches of the share; None if it has not come."""
-        numbers = _upcoming(steps, self.share, self.missing, self.number, reach)
+        """What is due, among the next `count` batches of the share; None if it has not come."""
+        numbers = _upcoming(steps, self.share, self.missing, self.number, count)
         for number in numbers:
             if answer := get(self.share, number):
                 return number, answer

@@ -192,8 +192,8 @@ class Loader:
 
     def _wait(self, feed: ServiceFeed, cursor: Cursor) -> Due:
         def find() -> Due | None:
-            reach = 1 if self._options.ordered else feed.protocol.room
-            return cursor.find(self._steps, feed.get, reach)
+            count = 1 if self._options.ordered else feed.protocol.room
+            return cursor.find(self._steps, feed.get, count)
 
         return find() or feed.wait(find, partial(self._wanted, cursor), self._options.timeout)
 

@@ -20,7 +20,9 @@ from dataloader.transport.host import out_of_files
 T = TypeVar("T")
 CHECK_EVERY = 0.25  # seconds; a caller must not wait for a thread that has just ended
 _threads: set[int] = set()  # of all shields
-_pid = os.getpid()  # it is needed for every batch, and asking for it is a system call
+# This spares every batch a system call. Finalisers must not use it: in a new fork, they can run
+# before it is updated.
+_pid = os.getpid()
 
 
 def _forked() -> None:
@@ -64,7 +66,7 @@ class Shield:
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """For finalisers. They may run on a shield's own thread, which must not wait for one."""
-        if self.owner == _pid and not self.closed:
+        if self.owner == os.getpid() and not self.closed:
             if threading.get_ident() in _threads:
                 self._post((function, (), SimpleQueue()))
             else:
@@ -79,7 +81,7 @@ class Shield:
     def close(self) -> None:
         """It may be called from any thread, and again if it was interrupted."""
         self.closed = True
-        if self.owner == _pid:
+        if self.owner == os.getpid():
             self._calls.put(None)
             while not self._ended and threading.get_ident() not in _threads:
                 with suppress(Empty):
@@ -90,7 +92,7 @@ class Shield:
             # `Thread.start` takes locks, which an interrupt could leave held. So it runs elsewhere.
             thread = threading.Thread(target=self._serve, name="dataloader", daemon=True)
             _thread.start_new_thread(thread.start, ())
-            self.owner = _pid
+            self.owner = os.getpid()
         self._calls.put(call)
 
     def _serve(self) -> None:

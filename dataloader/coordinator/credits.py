@@ -41,9 +41,8 @@ class CreditTable:
                 credits, sorted(unwanted | self._seem_lost(credits, held.get(share, set())))
             )
         for share, numbers in wanted.items():
-            if new := numbers - (
-                client.credits[share].numbers() if share in client.credits else set()
-            ):
+            known = client.credits.get(share)
+            if new := numbers - (known.numbers() if known else set()):
                 self._add(client, share, sorted(new))
         for span, nbytes in hello.held:
             if numbers := wanted.get(span.share, set()).intersection(span.numbers):

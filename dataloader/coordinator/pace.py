@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from statistics import median_high, median_low
 
 from dataloader.coordinator.records import Client
 from dataloader.transport.messages import MAX_CREDITS, Done, Pace
@@ -10,13 +9,14 @@ from dataloader.transport.messages import MAX_CREDITS, Done, Pace
 # Chosen on the benchmark's small workload: a task's messages cost about 1 ms of CPU in all.
 RUN_SECONDS = 0.03
 RUN_BYTES = 48 << 20
-# Longer runs take more memory, and help only a trainer that uses a whole one within RUN_SECONDS.
-LONG_RUN, LONGEST_RUN = 64, 256
+MAX_RUN = 64
+# Longer runs take more memory, so they are only for a trainer whose own step is shorter than this.
+QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256
 RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to the trainer
 MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share.
-SPENT_PER_RUN = 4
+SPENT_PER_RUN, SPENT_PER_QUICK_RUN = 16, 4
 MIN_PATIENCE = 1.0
 PATIENCE_FACTOR = 8
 
@@ -35,7 +35,7 @@ class Costs:
         if done.made:
             weight = 0.25 if self._sizes else 1
             self._times.append(done.seconds / done.made)
-            self.seconds = median_high(self._times)
+            self.seconds = sorted(self._times)[len(self._times) // 2]
             self.reading += weight * (done.reading / done.made - self.reading)
             self._sizes.append(max(1, done.nbytes // done.made))
             self.nbytes = max(self._sizes)
@@ -47,16 +47,17 @@ class Costs:
         return max(MIN_PATIENCE, PATIENCE_FACTOR * max(self._durations))
 
     def pace(self, client: Client, workers: int, clients: int) -> Pace:
-        step = (client.elapsed - client.waited) / (client.spent or 1)  # the trainer's own time
-        longest = LONGEST_RUN if 0 < step * LONG_RUN * 2 < RUN_SECONDS else LONG_RUN
-        run = min(longest, int(RUN_SECONDS / (self.seconds or 1)))
+        quick = 0 < client.elapsed - client.waited < client.spent * QUICK_STEP
+        run = min(MAX_QUICK_RUN if quick else MAX_RUN, int(RUN_SECONDS / (self.seconds or 1)))
+        earned = 1 + client.spent // (SPENT_PER_QUICK_RUN if quick else SPENT_PER_RUN)
         # Neighbouring batches go to different affinities, and each of those should get a run.
         world_size = client.hello.world_size
         spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1
         runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
         renewals = max(MIN_RENEWALS, -(-runs // spread))
-        fitting = RUN_BYTES // median_low(self._sizes or [1])
-        count = min(run * spread, 1 + client.spent // SPENT_PER_RUN, fitting)
+        # A short run in a long run's slab makes its batches look large, so the smallest counts.
+        fitting = RUN_BYTES // min(self._sizes, default=1)
+        count = min(run * spread, earned, fitting)
         count = min(count, (client.hello.prefetch or MAX_CREDITS) // renewals)
         # A change of length makes workers change their slabs, so small ones are not followed.
         steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2

@@ -24,7 +24,7 @@ from dataloader.plan.orders import Sample
 from dataloader.plan.spec import Spec
 from dataloader.transport.address import Address, restore_folder
 from dataloader.transport.control import POLLIN, Hub, wait
-from dataloader.transport.messages import Chunk, Fetch, Greet, Settings
+from dataloader.transport.messages import Fetch, Fetched, Greet, Settings
 from dataloader.transport.shm.channel import listen
 
 BUSY_TICK = 0.25
@@ -110,7 +110,7 @@ class PipelineServer(Server):
     def _handle(self, peer: bytes, event: Any) -> None:
         if isinstance(event, Fetch):
             chunk = self._frozen.chunk(event.offset)
-            self._hub.send(peer, Chunk(self._greet.coordinator, event.offset, *chunk))
+            self._hub.send(peer, Fetched(self._greet.coordinator, event.offset, *chunk))
         else:
             super()._handle(peer, event)
 

@@ -77,30 +77,30 @@ class Lists:
 class Block:
     """Several columns of one type, as the rows of one array. Its key is the tuple of their names.
 
-    `order` has the names of all the fields, those outside this block too, as the user sees them.
+    `all_names` has all the fields, those outside this block too, as the user sees them.
     """
 
-    __slots__ = ("array", "order")
+    __slots__ = ("all_names", "array")
 
-    def __init__(self, array: Array, order: tuple[str, ...]) -> None:
-        self.array, self.order = array, order
+    def __init__(self, array: Array, all_names: tuple[str, ...]) -> None:
+        self.array, self.all_names = array, all_names
 
     def __len__(self) -> int:
         return int(self.array.shape[1])
 
     def __getitem__(self, rows: slice) -> "Block":
-        return Block(self.array[:, rows], self.order)
+        return Block(self.array[:, rows], self.all_names)
 
     @property
     def nbytes(self) -> int:
         return self.array.nbytes
 
     def pick(self, rows: Indices) -> "Block":
-        return Block(self.array.take(rows, axis=1, mode="clip"), self.order)
+        return Block(self.array.take(rows, axis=1, mode="clip"), self.all_names)
 
     @staticmethod
     def concatenate(blocks: "Sequence[Block]") -> "Block":
-        return Block(np.concatenate([block.array for block in blocks], axis=1), blocks[0].order)
+        return Block(np.concatenate([block.array for block in blocks], axis=1), blocks[0].all_names)
 
 
 PACKED = Lists, Block
@@ -155,8 +155,8 @@ def without_blocks(packed: dict[Any, Any]) -> Fields:
     """The reverse of `with_blocks`. The columns are views of their block."""
     if Block not in map(type, packed.values()):
         return packed
-    order = next(column.order for column in packed.values() if type(column) is Block)
-    columns = dict.fromkeys(order)
+    all_names = next(column.all_names for column in packed.values() if type(column) is Block)
+    columns = dict.fromkeys(all_names)
     for key, column in packed.items():
         if type(column) is Block:
             columns.update(zip(key, column.array, strict=True))

@@ -287,13 +287,13 @@ def copied(value: Any) -> Any:
     return value.clone() if torch and isinstance(value, torch.Tensor) else value
 
 
-def join(parts: Sequence[Samples], order: Indices | None = None) -> Samples:
-    """The samples of all parts; with `order`, at those places among them."""
-    if len(parts) == 1 and order is None:
+def join(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
+    """The samples of all parts; or only those `rows`, counted across them."""
+    if len(parts) == 1 and rows is None:
         return parts[0]
 
     def arrange(column: Any) -> Any:
-        return column if order is None or not _is_column(column) else packed.pick(column, order)
+        return column if rows is None or not _is_column(column) else packed.pick(column, rows)
 
     columns = [part for part in parts if not isinstance(part, list)]
     if columns and len(columns) == len(parts):  # each is arranged while it is in the CPU's cache

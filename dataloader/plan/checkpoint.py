@@ -37,6 +37,10 @@ def restore(spec: Spec, saved: Mapping[str, Any], strict: bool) -> tuple[Positio
         state = msgspec.convert(saved, State)
     except msgspec.ValidationError as error:
         raise ConfigError(f"this is not what a loader's state_dict() returned: {error}") from None
+    if state.epoch + state.samples > 2**63:
+        raise ConfigError(
+            f"this state is damaged: no job comes to sample {state.samples} of epoch {state.epoch}"
+        )
     then, now = state.pipeline, spec.identity
     changed = [key for key in {**now, **then} if then.get(key) != now.get(key)]
     if changed and strict:

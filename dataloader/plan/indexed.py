@@ -9,7 +9,7 @@ import numpy as np
 from dataloader.data.batch import Indices
 from dataloader.data.context import Scope
 from dataloader.data.failure import Failure
-from dataloader.plan.interface import Answer, Needed, Plan, no_such_batch
+from dataloader.plan.interface import Needed, Plan, Planned, no_such_batch
 from dataloader.plan.orders import MAX_INDICES, Cut, Need, Order, Sample, cut_of
 from dataloader.plan.samplers import Sampler, SeekableSampler
 from dataloader.plan.shares import Share, Span
@@ -27,7 +27,7 @@ class IndexedPlan(Plan):
         self._spec, self._size, self._sampler = spec, spec.size, sampler
         self._block = lru_cache(maxsize=64)(self._compute_block)
 
-    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         size, batch_size = self._size, self._spec.batch_size
         if numbers.start >= share.end(size, batch_size):
             return no_such_batch(share, numbers.start)

@@ -26,7 +26,7 @@ class Needed(NamedTuple):
     needs: list[Need]
 
 
-Answer = list[Order] | Length | Failure | Needed
+Planned = list[Order] | Length | Failure | Needed
 
 
 class Affinities(NamedTuple):
@@ -45,7 +45,7 @@ class Plan(ABC):
         self.learnt: Learnt[Any] = Learnt()
 
     @abstractmethod
-    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         """Orders for the first of these batches, and for as many of the next as is convenient.
 
         `ahead` is how many of the share's batches will be wanted soon.

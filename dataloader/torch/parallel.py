@@ -124,11 +124,8 @@ class Parallel(Iterator):
                 slot += 1
             number, seed = self._first_turns[slot] + places[slot], self._shared_seed
         else:
-            slot, number, seed = (
-                draw % self._slots if self._in_order else self._idlest(),
-                draw,
-                None,
-            )
+            slot = draw % self._slots if self._in_order else self._idlest()
+            number, seed = draw, None
         request, place = Request(progress.epoch, number, drawn[0], seed), places[slot]
         offset = self._service.requests.append(self._shares[slot], place, request)
         after = Frontier(draw + 1, slot + 1, (*places[:slot], place + 1, *places[slot + 1 :]))

@@ -4,7 +4,7 @@ Each of torch's workers has a share of its own, whose rank is that worker's affi
 the share is the answer to the n-th request that was put to it.
 """
 
-from dataloader.plan.interface import Affinities, Answer, Plan
+from dataloader.plan.interface import Affinities, Plan, Planned
 from dataloader.plan.orders import Order
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
@@ -17,5 +17,5 @@ class RequestPlan(Plan):
         super().__init__()
         self.affinities = Affinities(workers, exclusive=True)
 
-    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         return [Order(Span.of(share, numbers), affinity=share.rank)]

@@ -45,10 +45,8 @@ class Progress:
         after, beyond = self.copy(), {*self.beyond, number}
         while after.delivered in beyond:
             beyond.remove(after.delivered)
-            after.sampler, after.delivered = (
-                sampler_states.get(after.delivered),
-                after.delivered + 1,
-            )
+            after.sampler = sampler_states.get(after.delivered)
+            after.delivered += 1
         after.beyond = sorted(beyond)
         return after
 

@@ -41,10 +41,8 @@ class PrivateService:
         coordinator.tend()
         self._pool = processes.TorchPool(address, self.requests, context)
         at_close(self._pool.close)
-        hello, check = (
-            ClientHello("", 1, None, NO_BYTE_BOUND),
-            partial(_tend, self._pool, coordinator),
-        )
+        hello = ClientHello("", 1, None, NO_BYTE_BOUND)
+        check = partial(_tend, self._pool, coordinator)
         self.feed = ServiceFeed(address, hello, None, self._shield, check)
 
     def start_workers(self, job: Job) -> None:

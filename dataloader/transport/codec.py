@@ -95,7 +95,7 @@ class Arena:
         self._offsets.clear()
 
     def write_alike(self, arrays: Sequence[Array]) -> bool:
-        """Add a value that is the last but for these arrays. False if it needs a `write` after all."""
+        """Add the last value again, with these arrays in place of its own. False if it cannot."""
         base, stride = self._base, self.parts[-1].stride if self._slots else 0
         if not stride or self.used != base or base + stride > len(self.buffer):
             return False
@@ -141,7 +141,7 @@ class Arena:
             lists = value.trimmed()
             return _extension(_LISTS, self._pack([lists.values, lists.offsets, lists.flat]))
         if kind is Block:
-            return _extension(_BLOCK, self._pack([value.array, list(value.order)]))
+            return _extension(_BLOCK, self._pack([value.array, list(value.all_names)]))
         if isinstance(value, np.generic):
             return _extension(_SCALAR, self._pack(np.asarray(value)))
         if kind is tuple:

@@ -116,9 +116,8 @@ class Hub:
     ) -> None:
         self._context, self._key = new_context(threads), key
         self.socket = _open(self._context, zmq.ROUTER, key)
-        if (
-            bulk
-        ):  # batches fill a stopped trainer's buffers, which the kernel would take for silence
+        if bulk:
+            # Batches fill a stopped trainer's buffers, which the kernel would take for silence.
             self.socket.tcp_maxrt = 0
         self.sockets = [self.socket]  # to wait on
         self.socket.router_mandatory = self.socket.router_handover = True

@@ -83,7 +83,7 @@ class Fetch(Message):
     offset: Count
 
 
-class Chunk(Message):
+class Fetched(Message):
     coordinator: int
     offset: Count
     data: bytes
@@ -350,7 +350,7 @@ ToPeer = (
     | Demand
     | Inspect
     | Because
-    | Chunk
+    | Fetched
     | Pools
     | Greet
     | Building

@@ -161,7 +161,7 @@ class _Blocks:
 
     def __getitem__(self, at: int) -> Block:
         array = self.block.array[:, at * self.rows : (at + 1) * self.rows]
-        return Block(_private(array), self.block.order)
+        return Block(_private(array), self.block.all_names)
 
 
 @dataclass(slots=True)
@@ -191,7 +191,7 @@ class _Copied:
     batches: Array
 
     def __getitem__(self, at: int) -> Array:
-        return _private(self.batches[at : at + 1])[0]
+        return _aligned_copy(self.batches[at])
 
 
 def _finished(column: Any, copy: bool = False) -> Any:
@@ -199,16 +199,20 @@ def _finished(column: Any, copy: bool = False) -> Any:
     if isinstance(column, dict):
         return without_blocks({name: _finished(inner, copy) for name, inner in column.items()})
     if type(column) is Block:
-        return Block(_private(column.array), column.order)
+        return Block(_private(column.array), column.all_names)
     if type(column) is not Lists:
         if copy and isinstance(column, np.ndarray):
-            return _private(column[None])[0]
+            return _aligned_copy(column)
         return fields.copied(column) if copy else column
     first, last = column.offsets[0], column.offsets[-1]
     values, offsets = _finished(part(column.values, first, last), copy), column.offsets - first
     if column.flat:
         return {"values": values, "offsets": offsets}
     return list(Lists(values, offsets, False))
+
+
+def _aligned_copy(array: Array) -> Array:
+    return _private(array[None]).reshape(array.shape)
 
 
 def _private(arrays: Array) -> Array:

@@ -11,7 +11,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.transport.address import private_folder
-from tests.support import Gate, Numbers, descendants, gone, script, until
+from tests.support import Gate, Numbers, descendants, gone, interpreter, script, until
 
 
 def files_of(pid):
@@ -191,5 +191,9 @@ def test_closing_does_not_wait_for_a_stuck_worker(tmp_path):
 
 
 def test_importing_is_light():
-    with script("print({'torch', 'rich', 'click', 'pyarrow'} & set(sys.modules))") as process:
-        assert process.stdout.read() == "set()\n"
+    heavy = {"torch", "rich", "click", "pyarrow", "psutil", "threadpoolctl"}
+    heavy |= {"dataloader.workers.pool", "dataloader.coordinator.state"}
+    with interpreter("-c", "import dataloader, sys; print(*sys.modules)") as process:
+        loaded = set(process.stdout.read().split())
+    assert "dataloader" in loaded
+    assert not heavy & loaded

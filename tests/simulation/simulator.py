@@ -378,9 +378,9 @@ class Client(Peer):
         assert credits <= (self.trainer.prefetch or self._widest), "queue too long"
 
     def _find(self):
-        reach = 1 if self.trainer.ordered else self.protocol.room
-        while (due := self.cursor.find(self.steps, self.protocol.queue.get, reach)) is not None:
-            if due.answer or not self.steps.repeat:
+        count = 1 if self.trainer.ordered else self.protocol.room
+        while (due := self.cursor.find(self.steps, self.protocol.queue.get, count)) is not None:
+            if due[1] or not self.steps.repeat:
                 break
             self.cursor = self.cursor.following(self.steps)
         return due

@@ -151,8 +151,9 @@ def test_an_unordered_epoch_that_starts_again_has_every_batch():
     assert start.find(steps, queue.get, 4) == (1, early)
     early.taken.add(1)
     assert start.after(1).wanted(steps, 3) == {start.share: [0, 2, 3]}
-    ask = queue.want(start.wanted(steps, 4))
-    assert ask.spent == ask.credits == [Span(start.share, 1)]
+    assert start.find(steps, queue.get, 4) is None
+    ask = queue.want(start.after(0).wanted(steps, 3))
+    assert ask.credits == [Span(start.share, 1)]
 
 
 @pytest.mark.parametrize("hangs", [False, True])

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import time
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 import dataloader as dl
 from dataloader.execute.frozen import CHUNK_BYTES
+from dataloader.transport import control
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.tcp.connections import DataConnections
@@ -59,11 +61,12 @@ def connect_from_afar(service, key):
 
 
 @contextmanager
-def remote_pool(service, key, *options):
-    source = """
+def remote_pool(service, key, *options, silence=control.SILENCE):
+    source = f"""
         import socket
         from dataloader.cli.main import main
-        socket.gethostname = lambda: "elsewhere"
+        from dataloader.transport import control
+        socket.gethostname, control.SILENCE = lambda: "elsewhere", {silence}
         main()
     """
     arguments = "worker", "--connect", service.address, "--key", key, "-n", 1, *options
@@ -291,3 +294,29 @@ def test_a_port_in_use_is_named(key):
         address = str(Port(*taken.getsockname()))
         with pytest.raises(dl.ServiceError, match=f"cannot listen at {address}"):
             dl.serve(Numbers(8), bind=address, key=key)
+
+
+def test_a_remote_trainer_that_is_only_stopped_keeps_its_connections(key, tmp_path):
+    trainer = """
+        import socket
+        socket.gethostname = lambda: "trainer"
+        with dl.connect(sys.argv[1], sys.argv[2], prefetch=16) as loader:
+            for batch in loader:
+                print(batch.step)
+    """
+    gate, tally = Gate(tmp_path, 8), Tally(tmp_path)
+    data = Numbers(8 * 20, 60_000, lambda indices: (gate(np.minimum(indices, 8)), tally(indices)))
+    with (
+        dl.serve(data, 8, workers=0, bind="tcp://127.0.0.1:0", key=key) as service,
+        remote_pool(service, key, silence=2),
+        script(trainer, service.address, key) as process,
+    ):
+        assert process.stdout.readline() == "0\n"
+        before = set((stopped := psutil.Process(process.pid)).net_connections("tcp"))
+        stopped.suspend()
+        gate.open()  # the batches now fill every buffer on their way
+        until(lambda: len(tally.reads()) >= 16)
+        time.sleep(6)  # nothing is to happen, for several times the silence that drops a host
+        assert set(stopped.net_connections("tcp")) == before
+        stopped.resume()
+        assert process.stdout.read().split() == [str(step) for step in range(1, 20)]

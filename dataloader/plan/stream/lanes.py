@@ -30,10 +30,10 @@ def deal(spec: Spec, epoch: int) -> list[Indices]:
     """Each lane's shards, in the order in which it reads them."""
     assert spec.lanes
     shards, lanes = spec.lanes.shards, spec.lanes.count
-    order = (
-        permute((b"shards", spec.seed, epoch), shards) if spec.lanes.window else np.arange(shards)
-    )
-    return [order[lane::lanes] for lane in range(lanes)]
+    dealt = np.arange(shards)
+    if spec.lanes.window:
+        dealt = permute((b"shards", spec.seed, epoch), shards)
+    return [dealt[lane::lanes] for lane in range(lanes)]
 
 
 class Rotation(NamedTuple):

@@ -4,7 +4,7 @@ import math
 
 from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
-from dataloader.plan.interface import Affinities, Answer, Length, Needed, Plan, no_such_batch
+from dataloader.plan.interface import Affinities, Length, Needed, Plan, Planned, no_such_batch
 from dataloader.plan.orders import Cut, Need, Order, Piece, Scan, Scanned, cut_of
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
@@ -36,7 +36,7 @@ class StreamPlan(Plan):
             cheap_to_move=lanes.skips and not lanes.live,
         )
 
-    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Answer:
+    def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         spec, size = self._spec, self._spec.batch_size
         start, length = share.start(numbers.start, size), self._length(share.epoch, share)
         misplaced = start >= ENDLESS // 2 or (start % size > 0 and not spec.repeat)
@@ -138,7 +138,7 @@ class StreamPlan(Plan):
             orders.append(order)
         return orders
 
-    def _single(self, share: Share, numbers: range, cut: Cut, pieces: list[Piece]) -> Answer:
+    def _single(self, share: Share, numbers: range, cut: Cut, pieces: list[Piece]) -> Planned:
         """The worker that reads the last piece makes the batch, and is sent the others."""
         others = [(piece, self._extents(piece.epoch, share).carried) for piece in pieces[:-1]]
         missing: list[Need] = [Scan(piece, True) for piece, known in others if piece not in known]

@@ -167,20 +167,20 @@ class Reader:
         except Failed:  # the windows before the bad one are good, so they are read one by one
             self._together = False
             return self._rewind()
-        order = []
+        rows = []
         for first, claims in zip(ends, windows, strict=False):
             if claims and self._lanes.window:
                 places = np.concatenate([np.arange(a, b) + shifts[shard] for shard, a, b in claims])
-                order.append(places.take(self._shuffle(first, len(places))))
+                rows.append(places.take(self._shuffle(first, len(places))))
         if parts:
-            self._keep(parts, np.concatenate(order) if order else None)
+            self._keep(parts, np.concatenate(rows) if rows else None)
 
     def _shuffle(self, first: int, size: int) -> Indices:
         return sort_by_hash((b"window", self._stream.spec.seed, self.epoch, self.lane, first), size)
 
-    def _keep(self, parts: list[Samples], order: Indices | None) -> None:
+    def _keep(self, parts: list[Samples], rows: Indices | None) -> None:
         try:
-            samples = fields.join(parts, order)
+            samples = fields.join(parts, rows)
         except ValueError as error:
             stage = f"{self._stream.spec.name}.next"
             raise Failed(Failure.of(error, stage, f"lane {self.lane}")) from error

@@ -12,6 +12,7 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.errors import ServiceError
+from dataloader.transport.host import out_of_files
 
 ALIGN = 64
 HUGE_PAGE = 2 << 20
@@ -24,6 +25,8 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def _shortage(size: int, error: OSError) -> ServiceError:
+    if error.errno == errno.EMFILE:
+        return out_of_files()
     return ServiceError(
         f"process {os.getpid()} cannot get {size:,} bytes of shared memory: {error.strerror}. "
         "Lower batch_size or prefetch_bytes, or raise the limits on memory and in `ulimit -a`"
