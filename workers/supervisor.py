@@ -134,6 +134,9 @@ class Supervisor:
             log.warning("%s %d %s; it is being replaced", self._role, pid, how)
 
     def resize(self) -> None:
+        for child in [child for child in self.children if child.process is None]:
+            child.record.dismiss()  # its start was interrupted, perhaps after the fork
+            self.children.remove(child)
         staying = [child for child in self.children if child.dismissed is None]
         for child in staying[self.size :]:
             child.dismissed = time.monotonic()

@@ -91,8 +91,14 @@ class ServiceFeed:
             )
         return self.protocol.spec
 
-    def wait(self, find: Callable[[], T | None], want: Want, timeout: float | None) -> T:
-        """Ask for what is wanted, until something is found."""
+    def wait(
+        self,
+        find: Callable[[], T | None],
+        want: Want,
+        timeout: float | None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Ask for what is wanted, until something is found. `meanwhile` runs on this thread."""
         began, seconds = time.monotonic(), min(FIRST_SLEEP, timeout or math.inf)
         self.protocol.begin_wait(began)
         self._absence.seconds = 0
@@ -101,6 +107,7 @@ class ServiceFeed:
                 self._shield.call(self._pump, want(self.protocol.room), seconds, find)
                 if (found := find()) is not None:
                     return found
+                meanwhile()
                 seconds = min(WAKE_EVERY, began + (timeout or math.inf) - time.monotonic())
                 if seconds <= 0:
                     raise self._timed_out(timeout)

@@ -35,7 +35,18 @@ from dataloader.transport.host import require_files, worker_count
 from dataloader.transport.parcels import Parcel
 from dataloader.transport.tcp.keys import KeyPath
 
+Feed = ServiceFeed | InlineFeed
 FILES_TO_START = 24  # for a service, its link and its inbox
+_loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+
+
+def _unlock() -> None:
+    """A fork does not have the threads that held these locks, and would wait for them for ever."""
+    for loader in _loaders:
+        loader._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock)
 
 
 class Loader:
@@ -100,8 +111,9 @@ class Loader:
         self._options, self._shield = options, Shield()
         weakref.finalize(self, self._shield.close)
         self._lock = threading.RLock()  # held by whichever thread uses the cursor
+        _loaders.add(self)
         self._settled = False
-        self._feed: ServiceFeed | InlineFeed | None = None
+        self._feed: Feed | None = None
         self._device: Device | None = None
         self._turn = 0  # the newest iterator's number
 
@@ -119,9 +131,10 @@ class Loader:
 
     # Starting
 
-    def _start(self) -> ServiceFeed | InlineFeed:
+    def _start(self) -> Feed:
+        feed = self._feed  # first, since `close` drops it, perhaps in another thread
         self._shield.check_open()
-        if self._feed is None:
+        if feed is None:
             spec, served = self._settle(), bool(self._settings.workers)
             self._check_ranks()
             check_batch_size(spec, spec.repeat or self._steps.last_batch == "pad", served)
@@ -130,8 +143,7 @@ class Loader:
                 self._shield.call(self._launch, frozen)
             else:
                 self._feed = InlineFeed(frozen)
-        assert self._feed
-        return self._feed
+        return feed or self._start()
 
     def _launch(self, frozen: FrozenPipeline) -> None:
         with closing(frozen):
@@ -165,12 +177,11 @@ class Loader:
 
     # Taking batches
 
-    def _due(self, cursor: Cursor) -> tuple[Cursor, int, Parcel | None]:
+    def _due(self, feed: Feed, cursor: Cursor) -> tuple[Cursor, int, Parcel | None]:
         """The next batch's cursor, number and parcel, waiting if need be. Raises its failure.
 
         There is no parcel at an epoch's end. With `repeat`, the cursor passes that by itself.
         """
-        feed = self._start()
         while True:
             number, answer = due = cursor.due or self._fetch(feed, cursor)
             if isinstance(answer, Failure):
@@ -183,7 +194,7 @@ class Loader:
                 return cursor, number, answer
             cursor = cursor.following(self._steps)
 
-    def _fetch(self, feed: ServiceFeed | InlineFeed, cursor: Cursor) -> Due:
+    def _fetch(self, feed: Feed, cursor: Cursor) -> Due:
         if isinstance(feed, InlineFeed):
             return feed.make(cursor, self._steps)
         if not cursor.missing and (answer := feed.get(cursor.share, cursor.number)):
@@ -205,15 +216,15 @@ class Loader:
 
         It may be interrupted anywhere and called again: nothing counts until that cursor is set.
         """
-        cursor, number, parcel = self._due(cursor)
+        feed = self._start()
+        cursor, number, parcel = self._due(feed, cursor)
         if parcel is None:
             return None, cursor.following(self._steps)
-        self._cursor, feed = cursor, self._feed  # it is the same position, and it holds the parcel
+        self._cursor = cursor  # it is the same position, and it holds the parcel
         device = self._device or self._open_device()
         fields, index, size, pad, skipped = device.take(parcel, number)
         after = cursor.after(number, len(skipped))
         if skipped:
-            assert feed
             reached = cursor.share.position(number + 1, self._spec.batch_size)
             self._skips.report(skipped, cursor.skipped, reached)
             feed.clock.skipped += len(skipped)
@@ -237,9 +248,9 @@ class Loader:
         """A copy of the next batch. Nothing moves."""
         self._settle()
         with self._lock:
-            cursor, number, parcel = self._due(self._cursor)
+            cursor, number, parcel = self._due(feed := self._start(), self._cursor)
             if parcel is None and cursor.position(self._steps).samples and not self._spec.live:
-                cursor, number, parcel = self._due(cursor.following(self._steps))
+                cursor, number, parcel = self._due(feed, cursor.following(self._steps))
             if parcel is None:
                 raise ConfigError("there is no batch to peek at: this rank's epoch has none left")
             device = self._device or self._open_device()
@@ -295,7 +306,7 @@ class Loader:
         if cursor.taken and spec.size is None and not spec.repeat and not spec.live:
             with self._lock, suppress(DataError, ServiceError):
                 # Only reading on tells whether that was the epoch's last batch.
-                self._due(cursor := self._cursor)
+                self._due(self._start(), cursor := self._cursor)
         position = cursor.position(self._steps)
         if cursor.taken and self._steps.ends_at(position):
             return checkpoint.save(spec, Position(position.epoch + 1), 0)

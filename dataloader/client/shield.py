@@ -40,6 +40,7 @@ class Shield:
     def __init__(self) -> None:
         self.resources = ExitStack()
         self.closed = False
+        self._why = "this loader is closed"
         self.owner: int | None = None  # the process that has the thread
         self._calls: SimpleQueue[Any] = SimpleQueue()
         self._serving = threading.Lock()
@@ -74,7 +75,7 @@ class Shield:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ServiceError("this loader is closed")
+            raise ServiceError(self._why)
         if self.owner != _pid and self.owner:
             raise ServiceError("a loader that has started cannot be used in a forked process")
 
@@ -90,10 +91,16 @@ class Shield:
     def _post(self, call: Any) -> None:
         if self.owner is None:
             # `Thread.start` takes locks, which an interrupt could leave held. So it runs elsewhere.
-            thread = threading.Thread(target=self._serve, name="dataloader", daemon=True)
-            _thread.start_new_thread(thread.start, ())
+            _thread.start_new_thread(self._start, ())
             self.owner = os.getpid()
         self._calls.put(call)
+
+    def _start(self) -> None:
+        try:
+            threading.Thread(target=self._serve, name="dataloader", daemon=True).start()
+        except RuntimeError as error:
+            self._why = f"the loader cannot start its thread: {error}. See `ulimit -u`"
+            self.closed = self._ended = True
 
     def _serve(self) -> None:
         if not self._serving.acquire(blocking=False):

@@ -55,8 +55,8 @@ class Costs:
         spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1
         runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
         renewals = max(MIN_RENEWALS, -(-runs // spread))
-        # A short run in a long run's slab makes its batches look large, so the smallest counts.
-        fitting = RUN_BYTES // min(self._sizes, default=1)
+        # The median, since a short run in a long run's slab makes its batches look large.
+        fitting = RUN_BYTES // sorted(self._sizes or [1])[max(0, len(self._sizes) - 1) // 2]
         count = min(run * spread, earned, fitting)
         count = min(count, (client.hello.prefetch or MAX_CREDITS) // renewals)
         # A change of length makes workers change their slabs, so small ones are not followed.

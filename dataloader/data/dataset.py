@@ -31,8 +31,9 @@ class Dataset(ABC):
     """The verbs. Each returns a new dataset of the same policy.
 
     Attributes:
-        rowwise: True if `next` draws no random numbers, and a sample's values, types and shapes do
-            not depend on those read with it. Several batches are then made in one pass.
+        rowwise: True if `next` draws no random numbers, a sample does not depend on those read
+            with it, and all have the same types and shapes. Several batches are then made in one
+            pass.
     """
 
     rowwise = False

@@ -19,8 +19,9 @@ class Transform(ABC):
         level: What `apply` gets and returns: one sample ("samples") or a batch's "fields".
         random: Set it to False if `apply` never draws from the global generators of `random`,
             numpy or torch, to save seeding them. `rng()` works either way.
-        rowwise: Set it to True if `apply` draws no random numbers, and a row's result does not
-            depend on the other rows. Several batches are then made in one pass.
+        rowwise: Set it to True if `apply` draws no random numbers, a row's result does not
+            depend on the other rows, and all results have the same types and shapes. Several
+            batches are then made in one pass.
     """
 
     level: Literal["samples", "fields"] = "samples"
@@ -143,6 +144,13 @@ def is_rowwise(part: Any) -> bool:
         return True
     promiser = next((kind for kind in type(part).__mro__ if "rowwise" in vars(kind)), type(part))
     return _is_ours(type(part)) or not _is_ours(promiser)
+
+
+def not_rowwise() -> ConfigError:
+    return ConfigError(
+        "dl.rng() was called by a part of the pipeline that has rowwise = True, which promises "
+        "no random numbers. Remove rowwise from that part"
+    )
 
 
 def _is_ours(kind: type) -> bool:

@@ -14,8 +14,7 @@ from dataloader.data.batch import Fields, Indices
 from dataloader.data.context import Key, Scope, is_generator
 from dataloader.data.dataset import Pipeline, origin
 from dataloader.data.failure import Failed, Failure, skippable
-from dataloader.data.stages import StageFailure, is_rowwise
-from dataloader.errors import ConfigError
+from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.interface import Maker
@@ -46,6 +45,7 @@ class PipelineMaker(Maker):
         parts = self._dataset, *(stage.function for stage in verbs.stages)
         self._rowwise = all(map(is_rowwise, parts))
         self._fuses = self._rowwise and spec.max_skipped is None and not spec.live
+        self._failing: Order | None = None  # the last that could not be made in one pass
         self._form: list[Any] | None = None  # of the last batch, if it was all arrays
         self._cache = None
         if verbs.cached is not None:
@@ -67,15 +67,19 @@ class PipelineMaker(Maker):
 
     def at_once(self, order: Order, at: int) -> int:
         """Most of a cheap batch's cost is the interpreter's, which is the same for any pass."""
-        return order.span.count - at if self._fuses and self._opened and not self._owned else 1
+        fuses = self._fuses and self._opened and not self._owned and order is not self._failing
+        return order.span.count - at if fuses else 1
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         if not self._opened:
             self._open()
         if count > 1:
+            wanted = arena.wanted
             with suppress(Failed, StageFailure):  # alone, each batch gets its own error
                 if self._write_run(order, at, count, arena):
                     return count
+            arena.abandon(wanted)
+            self._failing = order
         cut = order.cut_at(at)
         self._write_batch(self._rows(order, at, 1, cut), cut, arena, careful)
         return 1
@@ -195,10 +199,7 @@ class PipelineMaker(Maker):
             except Exception as error:
                 raise StageFailure("stacking") from error
             if self._rowwise and scope.generator is not None:
-                raise StageFailure("rowwise") from ConfigError(
-                    "every part of this pipeline has rowwise = True, but one of them called "
-                    "dl.rng(). Remove rowwise from that one"
-                )
+                raise StageFailure("rowwise") from not_rowwise()
             self.watch.lap("stacking")
             return columns
 

@@ -1,7 +1,7 @@
 """The one rule that turns Arrow columns into fields."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -90,7 +90,7 @@ class Rule:
         return self._lists(array, name) if is_list(array.type) else self._flat(array, name)
 
     def _lists(self, array: Any, name: str) -> Any:
-        items, size = self.convert(_items(array), name), len(array)
+        items, size = replace(self, offsets=False).convert(_items(array), name), len(array)
         items = unpack({name: items})[name]  # type: ignore[call-overload]
         if arrow().types.is_fixed_size_list(array.type):
             width = array.type.list_size

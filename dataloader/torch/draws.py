@@ -6,7 +6,7 @@ the sampler is then run again from the same random state, up to where it was.
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -21,6 +21,7 @@ class Draws:
     def __init__(self, loader: Any, iterator: Iterator[Any]) -> None:
         self._sampler, self._generators = loader._index_sampler, saved.generators(loader)
         self._stateful = next(filter(saved.is_stateful, saved.samplers(loader)), None)
+        self._one_shot = any(isinstance(each, Generator) for each in saved.samplers(loader))
         self._use(iterator, 0)
         self._last: deque[tuple[int, Any]] = deque([(-1, None)], maxlen=1)  # number and indices
         self._state: tuple[int, Any] = -2, None  # a stateful sampler's, after that draw
@@ -47,10 +48,11 @@ class Draws:
             try:
                 self._last.extend(islice(self._numbered, missing))  # no interrupt splits this call
             except Exception:
-                if self._failed == number:  # twice, so it is the sampler's own, and ends it
-                    self._drawing = None
-                self._failed = number
-                raise
+                # A signal's handler may have raised it. A second time, it is the sampler's own,
+                # which the caller has seen, and the epoch ends here as it does in torch.
+                if self._failed != number:
+                    self._failed = number
+                    raise
             self._drawing = None
             self._note_state()
         return (self._last[0][1], self._state[1]) if self._last[0][0] == number else None
@@ -63,7 +65,10 @@ class Draws:
         number = self._last[0][0]
         if self._stateful is not None:
             self._stateful.load_state_dict(copy.deepcopy(self._state[1]))
-        if number < 0:  # the first draw may take from the global generators, as it would have
+        if self._one_shot:
+            if self._failed != self._drawing:
+                raise self._not_replayable()
+        elif number < 0:  # the first draw may take from the global generators, as it would have
             self._rewind()
         elif self._stateful is not None:
             self._use(iter(self._sampler), number + 1)
@@ -81,8 +86,11 @@ class Draws:
         self._rewind()
         again = deque(islice(self._numbered, self._last[0][0] + 1), maxlen=1)
         if pickling.digest(list(again)) != pickling.digest(list(self._last)):
-            raise RuntimeError(
-                f"{type(self._sampler).__name__} was interrupted, and gave other indices when it "
-                "was run again, so going on would lose or repeat samples. Start a new epoch, or "
-                "give the sampler a state_dict() and load_state_dict()"
-            )
+            raise self._not_replayable()
+
+    def _not_replayable(self) -> RuntimeError:
+        return RuntimeError(
+            f"{type(self._sampler).__name__} was interrupted, and does not give the same indices "
+            "when it is run again, so going on would lose or repeat samples. Start a new epoch, "
+            "or give the sampler a state_dict() and load_state_dict()"
+        )

@@ -158,7 +158,7 @@ class Parallel(Iterator):
             if not (found := find()) and not want(service.feed.protocol.room):
                 break
             try:
-                draw, answer = found or service.feed.wait(find, want, self._timeout)
+                draw, answer = found or service.wait(find, want, self._timeout)
             except WaitTimeout:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
             if isinstance(answer, Failure):

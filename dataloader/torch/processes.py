@@ -45,12 +45,20 @@ class TorchPool(Pool):
 
     def employ(self, job: Job | None, affinities: range = range(0)) -> None:
         """Let the present workers leave in their own time, and get ready for one per affinity."""
-        self._size = 0
+        self._workers.size = 0
         self.tend()
+        self._workers.resize()
         self._job, self._affinities, self._workers.failures = job, affinities, 0
         self._size = self._workers.size = len(affinities)
 
+    def tend(self) -> None:
+        """It runs on the shield, so it starts no worker."""
+        for message in self._link.receive():
+            self._obey(message)
+        self._workers.reap()
+
     def start_workers(self) -> None:
+        """Call it on the trainer's thread: as in torch, workers inherit its grad mode."""
         self._workers.resize()
 
     def close(self) -> None:

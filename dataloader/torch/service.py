@@ -3,11 +3,12 @@
 import itertools
 import os
 import secrets
+from collections.abc import Callable
 from functools import partial
 from multiprocessing import util
-from typing import Any
+from typing import Any, TypeVar
 
-from dataloader.client.feed import ServiceFeed
+from dataloader.client.feed import ServiceFeed, Want
 from dataloader.client.shield import Shield
 from dataloader.errors import ServiceError
 from dataloader.plan.shares import Share
@@ -18,6 +19,7 @@ from dataloader.transport.address import Address
 from dataloader.transport.messages import ClientHello
 from dataloader.workers.supervisor import Supervisor
 
+T = TypeVar("T")
 NO_BYTE_BOUND = 1 << 60  # the window is the bound, and it shrinks as batches grow
 
 
@@ -48,8 +50,11 @@ class PrivateService:
     def start_workers(self, job: Job) -> None:
         self._affinities = range(self._affinities.stop, self._affinities.stop + job.workers)
         self._shield.call(self._pool.employ, job, self._affinities)
-        self._pool.start_workers()  # from this thread: as in torch, they inherit its grad mode
+        self._pool.start_workers()
         self.feed.greeting(None)  # last, so that the workers start while the coordinator does
+
+    def wait(self, find: Callable[[], T | None], want: Want, timeout: float | None) -> T:
+        return self.feed.wait(find, want, timeout, meanwhile=self._pool.start_workers)
 
     def new_shares(self) -> list[Share]:
         """One for each worker, for a new epoch."""

@@ -96,7 +96,7 @@ class Arena:
 
     def write_alike(self, arrays: Sequence[Array]) -> bool:
         """Add the last value again, with these arrays in place of its own. False if it cannot."""
-        base, stride = self._base, self.parts[-1].stride if self._slots else 0
+        base, stride = self._base, self.parts[-1].stride if len(self._slots) == len(arrays) else 0
         if not stride or self.used != base or base + stride > len(self.buffer):
             return False
         for array, (offset, dtype, shape) in zip(arrays, self._slots, strict=True):
@@ -108,6 +108,12 @@ class Arena:
         self.wanted = max(self.wanted, self.used)
         self.parts[-1].count += 1
         return True
+
+    def abandon(self, wanted: int) -> None:
+        """Give up what has been allocated since the last value, when `wanted` was as given."""
+        self.used, self.wanted = self._base, wanted
+        self._unclaimed.clear()
+        self._offsets.clear()
 
     def _place(self, array: Array) -> int:
         self.payload += array.nbytes

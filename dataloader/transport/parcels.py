@@ -18,6 +18,7 @@ from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_
 
 T = TypeVar("T")
 MAX_HELD = 8  # slabs that only the trainer's views keep; further batches are copied out
+COPIED_TOGETHER = 64 << 10  # bytes of a small column; so a kept one holds no more than this
 
 
 class Leases(Generic[T]):
@@ -77,12 +78,13 @@ Contents = tuple[Fields, Indices | None, int, int, Sequence[str]]
 class Parcel:
     """Batches that have arrived, and share one layout."""
 
-    __slots__ = ("_columns", "_part", "lease", "nbytes", "numbers", "taken")
+    __slots__ = ("_columns", "_part", "_sliced", "lease", "nbytes", "numbers", "taken")
 
     def __init__(self, lease: Lease, part: Part, numbers: range, nbytes: int = 0) -> None:
         self.lease, self._part, self.numbers = lease, part, numbers
         self.nbytes = nbytes  # of each batch
         self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
+        self._sliced = part.count > 1  # else each batch is decoded by itself
         self._columns: tuple[_Nested, Any, int, int] | None = None
 
     def open(self, number: int, copy: bool = False) -> Contents:
@@ -95,13 +97,14 @@ class Parcel:
 
     def _open_afresh(self, at: int, copy: bool) -> Contents:
         buffer, part = self.lease.buffer, self._part
-        if part.count > 1:
+        if self._sliced:
             named, index, size, pad, skipped = codec.read(buffer, part, copied_below=0)
             if not part.stride or (not skipped and all(map(_repeats, [*named.values(), index]))):
                 named, index = self._by_batch(named, size, copy), self._by_batch(index, size, copy)
                 if not copy:
                     self._columns = named, index, size, pad
                 return named[at], index[at], size, pad, ()
+            self._sliced = False
         copied_below = math.inf if copy else codec.COPIED_BELOW
         named, index, size, pad, skipped = codec.read(buffer, part, at, copied_below)
         return _finished(named), index, size, pad, skipped
@@ -112,8 +115,11 @@ class Parcel:
         if column is None:
             return [None] * count
         if isinstance(column, dict):
+            blocks = [inner.array for inner in column.values() if type(inner) is Block]
+            if copy or any(rows * array.itemsize % ALIGN for array in blocks):
+                column, blocks = without_blocks(column), []
             slicers = {name: self._by_batch(inner, rows, copy) for name, inner in column.items()}
-            return _Nested(slicers, Block in map(type, column.values()))
+            return _Nested(slicers, bool(blocks))
         if type(column) is Block:
             return _Blocks(column, rows)
         if type(column) is Lists and type(column.values) is np.ndarray and not copy:
@@ -129,7 +135,9 @@ class Parcel:
             return _Copied(batches)
         if batches.nbytes // count >= codec.COPIED_BELOW and not batches.strides[0] % ALIGN:
             return batches
-        return _private(batches)  # in one go, so that a kept label does not hold its slab
+        # A small column is copied out, so that a kept label does not hold its slab.
+        step = max(1, COPIED_TOGETHER * count // (batches.nbytes or 1))
+        return [each for at in range(0, count, step) for each in _private(batches[at : at + step])]
 
 
 def parcels(delivery: Delivery, lease: Lease) -> Iterator[Parcel]:
@@ -160,8 +168,7 @@ class _Blocks:
     rows: int
 
     def __getitem__(self, at: int) -> Block:
-        array = self.block.array[:, at * self.rows : (at + 1) * self.rows]
-        return Block(_private(array), self.block.all_names)
+        return self.block[at * self.rows : (at + 1) * self.rows]
 
 
 @dataclass(slots=True)
@@ -197,9 +204,8 @@ class _Copied:
 def _finished(column: Any, copy: bool = False) -> Any:
     """A batch's column as the trainer gets it. This is where Python lists are built."""
     if isinstance(column, dict):
-        return without_blocks({name: _finished(inner, copy) for name, inner in column.items()})
-    if type(column) is Block:
-        return Block(_private(column.array), column.all_names)
+        named = without_blocks(column)  # each column that comes out of a block is copied
+        return {name: _finished(inner, copy or name not in column) for name, inner in named.items()}
     if type(column) is not Lists:
         if copy and isinstance(column, np.ndarray):
             return _aligned_copy(column)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dataloader as dl
-from tests.support import Numbers, Shards, digests
+from tests.support import Numbers, Shards, Tally, digests
 
 
 class RowwiseNumbers(Numbers):
@@ -71,7 +71,26 @@ def test_an_error_comes_at_its_own_batch(stream):
     assert labels == list(range(900))
 
 
-def test_drawing_a_random_number_is_refused():
-    data = RowwiseNumbers(8, hook=lambda _: dl.rng())
+@pytest.mark.parametrize("stream", [False, True])
+def test_drawing_a_random_number_is_refused(stream):
+    def draw(_):
+        dl.rng()
+
+    data = RowwiseShards([8], hook=draw) if stream else RowwiseNumbers(8, hook=draw)
+    data = data.map_batches(dict) if stream else data  # whatever follows a stream's reader
     with pytest.raises(dl.DataError, match="Remove rowwise"):
         dl.Loader(data, 4, workers=0).peek()
+
+
+def test_a_run_that_fails_is_not_tried_again_for_each_of_its_batches(tmp_path):
+    tally = Tally(tmp_path)
+
+    def fail(indices):
+        if 7001 in indices:
+            tally(indices)
+            raise ValueError("corrupt")
+
+    loader = dl.Loader(RowwiseNumbers(8000, hook=fail), 2, workers=1)
+    with loader, pytest.raises(dl.DataError, match="sample 7001"):
+        list(loader)
+    assert len(tally.reads()) < 10

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataloader as dl
-from tests.support import Gate, Numbers, Shards, descendants, digest, gone, noisy
+from tests.support import Gate, Numbers, Shards, descendants, digest, gone, noisy, script
 from tests.support.interrupts import Interrupter, at_every_line
 
 
@@ -147,3 +147,22 @@ def test_close_from_another_thread_ends_a_wait(tmp_path):
             with pytest.raises(dl.ServiceError, match="closed"):
                 wait.result(30)
     assert gone([worker])
+
+
+def test_a_fork_does_not_wait_for_a_thread_that_it_lacks(tmp_path):
+    source = """
+        import pathlib, threading
+        gate = Gate(pathlib.Path(sys.argv[1]), 0)
+        batches = iter(dl.Loader(Numbers(8, hook=gate), 4, workers=1))
+        threading.Thread(target=next, args=[batches], daemon=True).start()
+        gate.waiting()
+        if os.fork() == 0:
+            try:
+                next(batches)
+            except dl.ServiceError as error:
+                print(error)
+            os._exit(0)
+        os.wait()
+    """
+    with script(source, tmp_path) as process:
+        assert "forked process" in process.stdout.read()

@@ -89,3 +89,29 @@ def test_threads_that_share_an_iterator_get_each_batch_once(workers):
     with ThreadPoolExecutor(3) as threads:
         shares = list(threads.map(listed, [batches] * 3))
     assert sorted(n for share in shares for batch in share for n in batch) == list(range(600))
+
+
+def test_a_samplers_own_error_is_raised_once_as_in_torch():
+    class Failing(data.Sampler):
+        def __iter__(self):
+            yield 0
+            raise ValueError("no more")
+
+    for kind in data.DataLoader, DataLoader:
+        batches = iter(kind(Squares(), sampler=Failing()))
+        next(batches)
+        with pytest.raises(ValueError, match="no more"):
+            next(batches)
+        assert list(batches) == []
+
+
+def test_a_sampler_that_cannot_be_run_again_says_so():
+    def indices():
+        raise KeyboardInterrupt
+        yield
+
+    batches = iter(DataLoader(Squares(), sampler=indices()))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    with pytest.raises(RuntimeError, match="was interrupted"):
+        next(batches)

@@ -24,6 +24,7 @@ def stored(tmp_path_factory):
             "holes": [None if row % 700 == 3 else each for row, each in enumerate(lists)],
             "words": [list(map(str, each)) for each in lists],
             "user": [{"age": row, "seen": each} for row, each in enumerate(lists)],
+            "nested": [[each, []] for each in lists],
             "twice": np.arange(ROWS) * 2,
         }
     )
@@ -31,17 +32,17 @@ def stored(tmp_path_factory):
     return path, table
 
 
-def batches(data, workers):
-    with dl.Loader(data.interleave(window=40), 7, shuffle=True, workers=workers) as loader:
+def batches(data, workers, size=7):
+    with dl.Loader(data.interleave(window=40), size, shuffle=True, workers=workers) as loader:
         kept = [loader.peek(), *loader]  # so some are copied out, and slabs are reused meanwhile
     assert sorted(np.concatenate([batch["row"] for batch in kept[1:]])) == list(range(ROWS))
     return kept
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_blocks_and_lists_arrive_as_the_columns_that_were_written(stored, workers):
+@pytest.mark.parametrize(("workers", "size"), [(0, 7), (2, 7), (2, 16)])
+def test_blocks_and_lists_arrive_as_the_columns_that_were_written(stored, workers, size):
     path, table = stored
-    for batch in batches(Hive(path), workers):
+    for batch in batches(Hive(path), workers, size):
         expected = table.take(batch["row"]).to_pydict()
         assert list(batch) == table.column_names
         for name in "a", "b", "twice":
@@ -66,6 +67,8 @@ def test_offsets_are_arrows(stored, workers):
             assert batch[name]["offsets"].tolist() == [0, *np.cumsum(lengths)]
             assert list(batch[name]["values"]) == rows[name].combine_chunks().flatten().to_pylist()
         assert batch["user"]["seen"]["values"].tolist() == batch["ids"]["values"].tolist()
+        inner = [each.tolist() for each in batch["nested"]["values"]]
+        assert inner == rows["nested"].combine_chunks().flatten().to_pylist()
 
 
 def test_stages_see_offsets_by_batch_and_a_row_by_sample(stored):

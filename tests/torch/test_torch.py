@@ -109,6 +109,19 @@ def test_failures_outside_the_dataset():
         list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: os._exit(3)))
 
 
+def test_a_replacement_worker_has_the_trainers_grad_mode():
+    loader = DataLoader(
+        range(40), num_workers=1, prefetch_factor=1, collate_fn=lambda _: torch.is_grad_enabled()
+    )
+    before = set(descendants("worker"))
+    with torch.no_grad():
+        batches = iter(loader)
+        next(batches)
+        (worker,) = set(descendants("worker")) - before
+        worker.kill()
+        assert list(batches) == [False] * 39
+
+
 def test_timeout(tmp_path):
     gate = Gate(tmp_path, 0)
     batches = iter(DataLoader(Noisy(2, gate), num_workers=1, timeout=0.2))

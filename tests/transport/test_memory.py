@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import dataloader as dl
-from dataloader.transport.parcels import MAX_HELD
-from tests.support import Numbers, Tally, descendants, script, slabs, until
+from dataloader.transport.parcels import COPIED_TOGETHER, MAX_HELD
+from tests.support import Numbers, Shards, Tally, descendants, script, slabs, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory maps")
 WIDE = 20_000  # 160 kB a sample: batches are views of slabs, not copies
@@ -147,3 +147,18 @@ def test_a_large_array_is_paid_for_once(mapped, tmp_path):
         assert sum(batch.size for _ in range(4) for batch in loader) == 8000
         total = sum(process.memory_full_info().pss for process in descendants())
     assert total < array.nbytes + (150 << 20)
+
+
+def test_a_small_array_that_is_kept_does_not_hold_its_run():
+    with dl.Loader(dl.datasets.Arrays(x=np.zeros((64_000, 100))), 8, workers=1) as loader:
+        kept = [batch["x"] for batch in loader if batch.step % 500 == 0]
+    assert max(array.base.nbytes for array in kept) < 2 * COPIED_TOGETHER
+
+
+def test_a_column_of_objects_arrives_as_a_list():
+    def name(fields):
+        return {**fields, "text": np.array([str(n) for n in fields["label"]], object)}
+
+    with dl.Loader(Shards([900]).map_batches(name), 2, workers=1) as loader:
+        assert [text for batch in loader for text in batch["text"]] == list(map(str, range(900)))
+        assert loader.stats()["restarts"] == 0

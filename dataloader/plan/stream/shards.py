@@ -10,6 +10,7 @@ from dataloader.data.context import Scope
 from dataloader.data.dataset import PackedStream
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
+from dataloader.data.stages import not_rowwise
 from dataloader.plan.spec import Spec
 
 
@@ -99,7 +100,10 @@ class Shard:
         with Scope((purpose, spec.seed, self._epoch, self._number, self._offset)) as scope:
             if not self._stream.rowwise:
                 scope.seed(self._owned)
-            return method(argument)
+            result = method(argument)
+        if self._stream.rowwise and scope.generator is not None:
+            raise not_rowwise()
+        return result
 
     def _where(self) -> str:
         return f"shard {self._number} at sample {self._offset}"
