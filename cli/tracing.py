@@ -69,7 +69,7 @@ def describe(samples: Samples) -> list[Field]:
 
 
 def _as_seen(column: Any) -> Any:
-    return {key: column[key] for key in ("values", "offsets")} if type(column) is Lists else column
+    return dict(column) if type(column) is Lists else column
 
 
 def _field(name: str, column: Any) -> Field:

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Collection
@@ -64,6 +65,31 @@ def handle(numbers: tuple[int, ...], action: Callable[[], object] = lambda: None
     """Catch signals. Unlike ignoring them, that is not inherited by programs that users start."""
     for number in numbers:
         signal.signal(number, lambda *_: action())
+
+
+def deferring_signals(function: Callable[[], None]) -> None:
+    """Call `function`, and only then the handlers of the job's signals that came meanwhile."""
+    main = threading.current_thread() is threading.main_thread()  # no other runs handlers
+    handlers = {n: h for n in JOB_SIGNALS if main and callable(h := signal.getsignal(n))}
+    came: list[int] = []
+    deferring = True
+
+    def defer(number: int, frame: Any) -> None:
+        if deferring:
+            came.append(number)
+        else:  # putting the handlers back was itself interrupted
+            handlers[signal.Signals(number)](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        function()
+    finally:
+        deferring = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in came:
+            signal.raise_signal(each)
 
 
 def signal_pipe() -> int:

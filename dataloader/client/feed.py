@@ -84,6 +84,8 @@ class ServiceFeed:
                 raise WaitTimeout(
                     f"the {service} is still building its dataset after {timeout=:g} s"
                 )
+            if self._building:
+                raise WaitTimeout(f"the {service} ended while building its dataset; see its log")
             raise WaitTimeout(
                 f"no service answered at {self.address.text} within "
                 f"{timeout or control.ABSENCE:g} s; start one with `dataloader serve CONFIG` or "

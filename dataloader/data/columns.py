@@ -37,6 +37,22 @@ class Lists:
         row = range(len(self))[which]
         return part(self.values, self.offsets[row], self.offsets[row + 1])
 
+    def keys(self) -> tuple[str, ...]:
+        return "values", "offsets"
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys()
+
+    def __setitem__(self, key: str, values: Any) -> None:
+        """A user's stage may replace the values, one for one."""
+        trimmed = self.trimmed()
+        if key != "values" or (not isinstance(values, dict) and len(values) != trimmed.offsets[-1]):
+            raise ValueError(
+                f'only "values" can be replaced in a list column, by {trimmed.offsets[-1]} others. '
+                "To change its rows, return a list with an array for each"
+            )
+        self.values, self.offsets = values, trimmed.offsets
+
     def __iter__(self) -> Iterator[Any]:
         values, spans = self.values, pairwise(self.offsets.tolist())
         if isinstance(values, dict):

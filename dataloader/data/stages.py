@@ -137,13 +137,12 @@ _LEVELS = ("samples", "fields")
 
 
 def is_rowwise(part: Any) -> bool:
-    """Whether a dataset or function says so. A user's subclass of ours must say so itself."""
+    """Whether a dataset or function says so. A user's subclass must say so again."""
     if getattr(part, "rowwise", False) is not True:
         return False
-    if "rowwise" in getattr(part, "__dict__", ()):
-        return True
-    promiser = next((kind for kind in type(part).__mro__ if "rowwise" in vars(kind)), type(part))
-    return _is_ours(type(part)) or not _is_ours(promiser)
+    kind = type(part)
+    is_ours = kind.__module__.startswith("dataloader.")
+    return is_ours or "rowwise" in vars(kind) or "rowwise" in getattr(part, "__dict__", ())
 
 
 def not_rowwise() -> ConfigError:
@@ -151,10 +150,6 @@ def not_rowwise() -> ConfigError:
         "dl.rng() was called by a part of the pipeline that has rowwise = True, which promises "
         "no random numbers. Remove rowwise from that part"
     )
-
-
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("dataloader.")
 
 
 def apply(stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None) -> Samples:

@@ -59,7 +59,10 @@ class TorchPool(Pool):
 
     def start_workers(self) -> None:
         """Call it on the trainer's thread: as in torch, workers inherit its grad mode."""
-        self._workers.resize()
+        running = [each for each in self._workers.children if each.process and not each.dismissed]
+        if len(running) < self._size:
+            # An interrupt in the interpreter's fork hooks would leave their locks held.
+            system.deferring_signals(self._workers.resize)
 
     def close(self) -> None:
         self.employ(None)

@@ -36,6 +36,10 @@ def test_a_run_is_one_pass_only_if_every_part_says_so():
     class Mine(dl.datasets.Arrays):
         """It may draw random numbers, so our promise is not its own."""
 
+    class Derived(RowwiseNumbers):
+        """Nor is its parent's."""
+
+    assert largest_pass(Derived(4000)) == 4
     assert largest_pass(RowwiseNumbers(4000)) > 4
     assert largest_pass(RowwiseShards([1000] * 2)) > 4
     assert largest_pass(Numbers(4000)) == 4

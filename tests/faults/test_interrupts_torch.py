@@ -7,6 +7,7 @@ import torch
 from torch.utils import data
 
 from dataloader.torch import DataLoader
+from tests.support import script
 from tests.support.interrupts import at_every_line
 
 
@@ -115,3 +116,25 @@ def test_a_sampler_that_cannot_be_run_again_says_so():
         next(batches)
     with pytest.raises(RuntimeError, match="was interrupted"):
         next(batches)
+
+
+def test_ctrl_c_while_workers_are_forked_is_raised_afterwards():
+    source = """
+        import signal, threading
+        from dataloader.torch import DataLoader
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signals = [signal.SIGINT]
+
+        def interrupt():  # Python would report and drop an exception here
+            if signals and threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signals.pop())
+
+        os.register_at_fork(after_in_parent=interrupt)
+        loader = DataLoader(range(4), 2, num_workers=2)
+        try:
+            iter(loader)
+        except KeyboardInterrupt:
+            print([batch.tolist() for batch in loader])
+    """
+    with script(source) as process:
+        assert process.stdout.read() == "[[0, 1], [2, 3]]\n"

@@ -86,6 +86,20 @@ def test_stages_see_offsets_by_batch_and_a_row_by_sample(stored):
             assert batch["total"].tolist() == list(map(sum, rows))
 
 
+def test_a_stage_may_replace_the_values(stored):
+    path, table = stored
+
+    def hashed(fields):
+        assert "offsets" in fields["ids"]
+        fields["ids"]["values"] %= 10
+        fields["ids"]["values"] = fields["ids"]["values"] + 1
+        return fields
+
+    for batch in batches(Hive(path, ["row", "ids"], lists="offsets").map_batches(hashed), 2):
+        values = table["ids"].take(batch["row"]).combine_chunks().flatten().to_numpy()
+        assert batch["ids"]["values"].tolist() == (values % 10 + 1).tolist()
+
+
 def test_another_form_is_refused(stored):
     with pytest.raises(dl.ConfigError, match='"rows" or "offsets"'):
         Hive(stored[0], lists="flat")
