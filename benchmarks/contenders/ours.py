@@ -22,11 +22,13 @@ def built_in(work: InMemory, workers: int) -> Run:
 
 
 @contender("dataloader, user's numpy dataset", module="dataloader")
-def user_written(work: InMemory, workers: int) -> Run:
+def user_written(work: InMemory, workers: int, promise: bool = False) -> Run:
     """Runs the peers' own numpy code: no `dl.empty`, so each batch is copied once more."""
     import dataloader as dl
 
     class Images(dl.RandomDataset):
+        rowwise = promise
+
         def size(self) -> int:
             return len(work)
 
@@ -35,6 +37,11 @@ def user_written(work: InMemory, workers: int) -> Run:
             return {"data": data, "label": label}
 
     return _load(Images(), work.batch_size, workers)
+
+
+@contender("dataloader, user's rowwise dataset", module="dataloader", workloads=["small"])
+def user_written_rowwise(work: InMemory, workers: int) -> Run:
+    return user_written(work, workers, promise=True)
 
 
 def _load(dataset: Any, batch_size: int, workers: int) -> Run:

@@ -11,7 +11,7 @@ from dataloader.data.registry import register
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, whole
 
-CACHED_VALUES = 1 << 16  # normalised at a time, so that all passes but the first hit the cache
+CACHED_VALUES = 1 << 17  # normalised at a time, so that all passes but the first hit the cache
 
 
 @register("normalize")
