@@ -84,7 +84,7 @@ class Parcel:
         self.lease, self._part, self.numbers = lease, part, numbers
         self.nbytes = nbytes  # of each batch
         self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
-        self._sliced = part.count > 1  # else each batch is decoded by itself
+        self._sliced = len(numbers) > 1  # else each batch is decoded by itself
         self._columns: tuple[_Nested, Any, int, int] | None = None
 
     def open(self, number: int, copy: bool = False) -> Contents:
