@@ -48,6 +48,7 @@ class CreditTable:
             if numbers := wanted.get(span.share, set()).intersection(span.numbers):
                 client.credits[span.share].answer(sorted(numbers), nbytes)
         self._drop_empty(client)
+        client.held = sum(map(len, client.credits.values()))
         self.review(client, announce=True)
 
     def _seem_lost(self, credits: Credits, held: set[int]) -> set[int]:
@@ -62,6 +63,8 @@ class CreditTable:
                 self._spend(client.credits[span.share], span.numbers)
         count = sum(map(len, client.credits.values()))
         client.spent, client.told = client.spent + before - count, None
+        if ask.credits:
+            client.held = before
         for span in ask.credits:
             if (count := count + span.count) <= m.MAX_CREDITS:
                 self._add(client, span.share, span.numbers)
@@ -148,10 +151,11 @@ class CreditTable:
     def allowance(self, credits: Credits) -> int:
         """How many of these waiting credits may be started for their client's own sake."""
         client, room = credits.client, self.room(credits.client)
-        if client.spent < client.shares_until:
+        if client.sharing:
             # Half of the queue is kept for batches that another client is first to need.
             started = client.running + client.answered
-            room = min((room - started) // 2, client.pace.window // 2 - started)
+            window = min(client.pace.window, client.held)
+            room = min((room - started) // 2, window // 2 - started)
         first = next(iter(client.credits.values()))
         if room < 1 and credits is first and credits.waiting[0] == min(credits.numbers()):
             return 1  # no bound stops the batch that is due

@@ -48,6 +48,7 @@ class Costs:
 
     def pace(self, client: Client, workers: int, clients: int) -> Pace:
         quick = 0 < client.elapsed - client.waited < client.spent * QUICK_STEP
+        quick &= not client.sharing  # a run that a fellow asks for too late is made twice
         run = min(MAX_QUICK_RUN if quick else MAX_RUN, int(RUN_SECONDS / (self.seconds or 1)))
         earned = 1 + client.spent // (SPENT_PER_QUICK_RUN if quick else SPENT_PER_RUN)
         # Neighbouring batches go to different affinities, and each of those should get a run.

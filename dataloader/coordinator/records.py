@@ -27,12 +27,17 @@ class Client:
     cramped: bool = False  # its byte bound holds fewer batches than would keep the workers busy
     reach: Reach = None
     shares_until: int = 0  # until it has spent so many, it is in step with another client
+    held: int = 0  # its credits before it last renewed them, as a client in step may still have
     told: Length | None = None  # since it last spoke; once is enough for all its credits
     pace: Pace = field(default_factory=lambda: Pace(1, 1))
 
     @property
     def id(self) -> bytes:
         return self.recipient.client
+
+    @property
+    def sharing(self) -> bool:
+        return self.spent < self.shares_until
 
     @property
     def running(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dataloader as dl
+from dataloader.data.context import current_pass
 from tests.support import Numbers, Shards, Tally, digest, digests, noisy, script, until
 
 POLICIES = ["random", "sized", "unsized"]
@@ -101,8 +102,14 @@ def test_four_trainers_in_step_share_the_work(policy, address, tmp_path):
     def cost(trainers):
         (folder := tmp_path / str(trainers)).mkdir()
         tally = Tally(folder)
+
+        def count(indices):
+            _, epoch = current_pass()
+            if epoch == 0:  # what is prefetched of the next one is no repeat
+                tally(indices)
+
         with ExitStack() as stack:
-            data = source(policy, [800] * 4, tally)
+            data = source(policy, [800] * 4, count)
             stack.enter_context(dl.serve(data, 8, workers=2, bind=address))
             loaders = [stack.enter_context(dl.connect(address)) for _ in range(trainers)]
             steps = [set(map(digest, step)) for step in zip(*loaders, strict=True)]
