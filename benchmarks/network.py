@@ -29,7 +29,6 @@ from dataloader.workers.gateway import FRAME_BYTES
 from .workloads import large
 
 SPAWN = multiprocessing.get_context("spawn")
-TARGET = 0.85
 WARM_UP = 1.5
 Sizes = Iterator[int]  # the bytes of each thing that arrives
 
@@ -170,7 +169,7 @@ def main() -> None:
     for name in pairs:
         (rate, cost), (bare_rate, bare_cost) = medians["dataloader"], medians[name]
         print(
-            f"Against {name}: {rate / bare_rate:.0%} of its throughput (target {TARGET:.0%}), "
+            f"Against {name}: {rate / bare_rate:.0%} of its throughput, "
             f"{bare_cost / cost:.0%} of its bytes per CPU second"
         )
 
