@@ -15,8 +15,9 @@ QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256
 RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to the trainer
 MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
-# that joins a moment late can still share.
-SPENT_PER_RUN, SPENT_PER_QUICK_RUN = 16, 4
+# that joins a moment late can still share. One that uses up all that is made has little to waste.
+SPENT_PER_RUN, SPENT_PER_EAGER_RUN = 16, 2
+STARVED = 0.25  # the share of its time that a trainer waits
 MIN_PATIENCE = 1.0
 PATIENCE_FACTOR = 8
 
@@ -48,9 +49,11 @@ class Costs:
 
     def pace(self, client: Client, workers: int, clients: int) -> Pace:
         quick = 0 < client.elapsed - client.waited < client.spent * QUICK_STEP
-        quick &= not client.sharing  # a run that a fellow asks for too late is made twice
+        eager = quick or client.waited > STARVED * client.elapsed
+        if client.sharing:  # a run that a fellow asks for too late is made twice
+            quick = eager = False
         run = min(MAX_QUICK_RUN if quick else MAX_RUN, int(RUN_SECONDS / (self.seconds or 1)))
-        earned = 1 + client.spent // (SPENT_PER_QUICK_RUN if quick else SPENT_PER_RUN)
+        earned = 1 + client.spent // (SPENT_PER_EAGER_RUN if eager else SPENT_PER_RUN)
         # Neighbouring batches go to different affinities, and each of those should get a run.
         world_size = client.hello.world_size
         spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dataloader.client.clock import Clock
 from dataloader.client.cursor import Cursor
 from dataloader.client.protocol import Protocol
 from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
@@ -239,7 +240,7 @@ class Pool(Peer):
 class Worker(Peer):
     def __init__(self, world, pool):
         super().__init__(world, "worker")
-        self.pool, self.mail = pool, deque()
+        self.pool, self.mail, self._scanned = pool, deque(), {}
         self.span, self.doing = None, ""
 
     def _connect(self, connection):
@@ -295,8 +296,10 @@ class Worker(Peer):
         piece = scan.piece
         length = self.world.source.lanes(piece.epoch)[piece.lane]
         batch = self.world.source.spec.batch_size
-        # A real scan stops reading ahead after a few milliseconds.
-        stop = min(piece.stop, piece.start + batch * self.world.rng.randint(1, 4))
+        # A real scan stops reading ahead after a few milliseconds, and the next goes on from there.
+        start = max(piece.start, self._scanned.get(lane := (piece.epoch, piece.lane), 0))
+        stop = min(piece.stop, start + batch * self.world.rng.randint(1, 4))
+        self._scanned[lane] = stop
         return Scanned(min(length, stop), length < stop)
 
     def _deliver(self, order, recipients, done):
@@ -337,6 +340,7 @@ class Client(Peer):
         spec, self.trainer = world.source.spec, trainer
         hello = m.ClientHello("inbox", trainer.world_size, trainer.prefetch, trainer.prefetch_bytes)
         self.protocol = Protocol(hello, spec, self.send)
+        self.protocol.clock, self._began = Clock(lambda: world.now), world.now
         how = spec.batch_size, trainer.rank, trainer.world_size, trainer.last_batch, spec.repeat
         self.steps = Steps(spec.size, *how, self.protocol.lengths)
         self.taken, self.failures = 0, []
@@ -391,6 +395,7 @@ class Client(Peer):
         if (due := self._find()) is None:
             self._want(waiting=True)
         else:
+            self.protocol.clock.waited(self._began)
             self._take(*due)
             self._waiting = False
             self.later(self.trainer.step_seconds * self.world.rng.uniform(0.8, 1.2), self._return)
@@ -399,8 +404,8 @@ class Client(Peer):
         if self.taken >= self.trainer.steps:
             self.die()
         else:
-            self._waiting = True
-            self.protocol.begin_wait(self.world.now)
+            self._waiting, self._began = True, self.world.now
+            self.protocol.begin_wait(self._began)
             self._poll()
 
     def _take(self, number, answer):
@@ -560,8 +565,9 @@ class World:
                 here = client.cursor.position(client.steps)
                 step = self.source.spec.batch_size * client.trainer.world_size
                 back = Position(here.epoch, max(0, here.samples - step))
-                places = here, back, Position(here.epoch), Position(here.epoch + 1), Position()
-                client.run(client.seek, rng.choice(places))
+                places = here, Position(here.epoch), Position(here.epoch + 1), Position()
+                # A step back is the one that meets batches which are taken but still queued.
+                client.run(client.seek, rng.choice([back, rng.choice(places)]))
             case "other" if client and rng.random() < 0.3:
                 client.die()
             case "other" if rng.random() < 0.3:

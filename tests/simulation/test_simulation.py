@@ -206,3 +206,13 @@ def test_losing_a_live_reader_is_an_error():
     world.run()
     assert client.failures[0].service
     assert "live source" in client.failures[0].message
+
+
+def test_runs_lengthen_sooner_for_a_trainer_that_is_kept_waiting():
+    def renewal(work, step):
+        world = World(large("sized"), 2, work=work, checked=False)
+        client = world.join(Trainer(1 << 30, step_seconds=step))
+        world.run(lambda: client.taken == 200)
+        return client.protocol.pace.renewal
+
+    assert renewal(work=0.003, step=0.001) >= 4 * renewal(work=0.003, step=0.01)
