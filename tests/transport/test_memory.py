@@ -118,11 +118,11 @@ def test_a_batch_over_the_byte_bound_still_comes():
 def test_a_batch_over_2_gib_arrives_and_its_memory_is_given_back():
     giant = (2 << 30) + 12345
     with dl.Loader(Sized([1000] * 5 + [giant] + [1000] * 5000), workers=1) as loader:
-        seen = [
-            (batch["data"].size, batch["data"][0, -1]) for batch in itertools.islice(loader, 500)
-        ]
-        assert seen[4:7] == [(1000, 4), (giant, 5), (1000, 6)]
-        assert shared_bytes() + sum(slabs()) < 100 << 20
+        seen = ((batch["data"].size, batch["data"][0, -1]) for batch in loader)
+        assert list(itertools.islice(seen, 4, 7)) == [(1000, 4), (giant, 5), (1000, 6)]
+        # The trainer gives up the slab, and then hears that it is gone, as it asks for batches.
+        held = (shared_bytes() + sum(slabs()) for _ in itertools.islice(seen, 0, None, 100))
+        assert any(nbytes < 100 << 20 for nbytes in held)
 
 
 def test_a_small_dev_shm_does_not_matter():
