@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -73,6 +73,7 @@ class Lease:
 
 # A batch's fields, indices, size and pad, and a line for each sample that was skipped in it.
 Contents = tuple[Fields, Indices | None, int, int, Sequence[str]]
+Slicer = Callable[[int], Any]  # a column's part in a batch, from the batch's place in its parcel
 
 
 class Parcel:
@@ -85,7 +86,7 @@ class Parcel:
         self.nbytes = nbytes  # of each batch
         self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
         self._sliced = len(numbers) > 1  # else each batch is decoded by itself
-        self._columns: tuple[_Nested, Any, int, int] | None = None
+        self._columns: tuple[Slicer, Slicer, int, int] | None = None
 
     def open(self, number: int, copy: bool = False) -> Contents:
         """One batch. Its large arrays are views of the lease, unless `copy`."""
@@ -93,51 +94,53 @@ class Parcel:
         if copy or self._columns is None:
             return self._open_afresh(at, copy or not self.lease.may_be_kept())
         named, index, size, pad = self._columns
-        return named[at], index[at], size, pad, ()
+        return named(at), index(at), size, pad, ()
 
     def _open_afresh(self, at: int, copy: bool) -> Contents:
         buffer, part = self.lease.buffer, self._part
         if self._sliced:
             named, index, size, pad, skipped = codec.read(buffer, part, copied_below=0)
             if not part.stride or (not skipped and all(map(_repeats, [*named.values(), index]))):
-                named, index = self._by_batch(named, size, copy), self._by_batch(index, size, copy)
+                named, index = self._slicer(named, size, copy), self._slicer(index, size, copy)
                 if not copy:
                     self._columns = named, index, size, pad
-                return named[at], index[at], size, pad, ()
+                return named(at), index(at), size, pad, ()
             self._sliced = False
         copied_below = math.inf if copy else codec.COPIED_BELOW
         named, index, size, pad, skipped = codec.read(buffer, part, at, copied_below)
         return _finished(named), index, size, pad, skipped
 
-    def _by_batch(self, column: Any, rows: int, copy: bool) -> Any:
-        """Something that gives the column's part in each batch, by the batch's place."""
+    def _slicer(self, column: Any, rows: int, copy: bool) -> Slicer:
         count, stride, buffer = self._part.count, self._part.stride, self.lease.buffer
         if column is None:
-            return [None] * count
+            return lambda at: None
         if isinstance(column, dict):
             blocks = [inner.array for inner in column.values() if type(inner) is Block]
             if copy or any(rows * array.itemsize % ALIGN for array in blocks):
                 column, blocks = without_blocks(column), []
-            slicers = {name: self._by_batch(inner, rows, copy) for name, inner in column.items()}
-            return _Nested(slicers, bool(blocks))
+            slicers = [(name, self._slicer(inner, rows, copy)) for name, inner in column.items()]
+            if blocks:
+                return lambda at: without_blocks({name: cut(at) for name, cut in slicers})
+            return lambda at: {name: cut(at) for name, cut in slicers}
         if type(column) is Block:
-            return _Blocks(column, rows)
+            return lambda at: column[at * rows : (at + 1) * rows]
         if type(column) is Lists and type(column.values) is np.ndarray and not copy:
-            return _Lists(column, rows)
+            return lambda at: _lists(column, at * rows, (at + 1) * rows)
         if not isinstance(column, np.ndarray):
-            return _Sliced(column, rows)
+            return lambda at: _finished(column[at * rows : (at + 1) * rows], copy=True)
         if stride:
             offset, strides = address_of(column) - address_of(buffer), (stride, *column.strides)
             batches = np.ndarray((count, *column.shape), column.dtype, buffer, offset, strides)
         else:
             batches = column.reshape(count, rows, *column.shape[1:])
         if copy:
-            return _Copied(batches)
+            return lambda at: _aligned_copy(batches[at])
         if batches.nbytes // count >= codec.COPIED_BELOW and not batches.strides[0] % ALIGN:
-            return batches
+            return batches.__getitem__
         # A small column is copied out, so that a kept label does not hold its slab.
         step = max(1, COPIED_TOGETHER * count // (batches.nbytes or 1))
-        return [each for at in range(0, count, step) for each in _private(batches[at : at + step])]
+        groups = (_private(batches[at : at + step]) for at in range(0, count, step))
+        return [each for group in groups for each in group].__getitem__
 
 
 def parcels(delivery: Delivery, lease: Lease) -> Iterator[Parcel]:
@@ -152,53 +155,11 @@ def _repeats(column: Any) -> bool:
     return column is None or (isinstance(column, np.ndarray) and column.ndim > 0 < column.size)
 
 
-@dataclass(slots=True)
-class _Nested:
-    columns: dict[Any, Any]
-    has_blocks: bool
-
-    def __getitem__(self, at: int) -> Fields:
-        named = {name: column[at] for name, column in self.columns.items()}
-        return without_blocks(named) if self.has_blocks else named
-
-
-@dataclass(slots=True)
-class _Blocks:
-    block: Block
-    rows: int
-
-    def __getitem__(self, at: int) -> Block:
-        return self.block[at * self.rows : (at + 1) * self.rows]
-
-
-@dataclass(slots=True)
-class _Lists:
-    lists: Lists
-    rows: int
-
-    def __getitem__(self, at: int) -> Any:
-        values = self.lists.values
-        offsets = self.lists.offsets[at * self.rows : (at + 1) * self.rows + 1]
-        if not self.lists.flat:
-            return list(Lists(values, offsets, False))
-        return {"values": values[offsets[0] : offsets[-1]], "offsets": offsets - offsets[0]}
-
-
-@dataclass(slots=True)
-class _Sliced:
-    column: Any
-    rows: int
-
-    def __getitem__(self, at: int) -> Any:
-        return _finished(self.column[at * self.rows : (at + 1) * self.rows], copy=True)
-
-
-@dataclass(slots=True)
-class _Copied:
-    batches: Array
-
-    def __getitem__(self, at: int) -> Array:
-        return _aligned_copy(self.batches[at])
+def _lists(lists: Lists, start: int, stop: int) -> Any:
+    offsets = lists.offsets[start : stop + 1]
+    if not lists.flat:
+        return list(Lists(lists.values, offsets, False))
+    return {"values": lists.values[offsets[0] : offsets[-1]], "offsets": offsets - offsets[0]}
 
 
 def _finished(column: Any, copy: bool = False) -> Any:
