@@ -1,6 +1,8 @@
 """`python -m benchmarks.scaling`: how we scale with workers, samples and time. Needs Linux."""
 
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -22,6 +24,14 @@ def sleepers() -> Iterator[str]:
 def threads() -> Iterator[str]:
     share = isolated(probes.share_of_ideal, 2, 32, 0.02, 5)
     yield f"2 workers of 32 threads, 20 ms a sample: {share:.1%} of ideal"
+
+
+def imports() -> Iterator[str]:
+    source = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
+    for line in ("import numpy", "import dataloader", "from dataloader import Loader"):
+        command = [sys.executable, "-c", source.format(line)]
+        runs = [1000 * float(subprocess.check_output(command)) for _ in range(25)]
+        yield f"{line}: {min(runs):.0f} ms at best, median {statistics.median(runs):.0f}"
 
 
 def startup() -> Iterator[str]:
@@ -89,7 +99,7 @@ def _time_to_first_batch(count: int) -> tuple[float, float]:
 
 CHECKS: dict[str, Callable[[], Iterator[str]]] = {
     check.__name__: check
-    for check in (sleepers, threads, startup, sharing, growth, idle, workers, auto, timing)
+    for check in (sleepers, threads, imports, startup, sharing, growth, idle, workers, auto, timing)
 }
 
 

@@ -19,10 +19,10 @@ KINDS: dict[str, type | tuple[type, ...]] = {
 
 def overview() -> str:
     """Every name with the first line of its description, by kind."""
-    factories = registry.everything()
+    factories = {name: registry.find(name) for name in registry.names()}
     indent = max(map(len, factories)) + 4
     groups: dict[str, list[str]] = {kind: [] for kind in [*KINDS, "Others"]}
-    for name, factory in sorted(factories.items()):
+    for name, factory in factories.items():
         summary = " ".join(_description(factory).partition("\n\n")[0].split())
         start = f"  {name}".ljust(indent)
         groups[_kind(factory)].append(_wrapped(summary, start, indent) or start.rstrip())

@@ -1,8 +1,9 @@
 """A fast data loading service that gives the same bytes whatever its workers do."""
 
-from dataloader import datasets, iterators, samplers, transforms
-from dataloader.client.loader import Loader, connect
-from dataloader.client.service import Service, serve
+import pkgutil
+from typing import TYPE_CHECKING
+
+from dataloader import samplers
 from dataloader.data.batch import Batch, Example
 from dataloader.data.context import empty, rng
 from dataloader.data.dataset import RandomDataset, StreamDataset
@@ -11,7 +12,35 @@ from dataloader.data.stages import TensorTransform, Transform
 from dataloader.errors import ConfigError, DataError, Error, ServiceError
 from dataloader.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
 from dataloader.sources.producers import Producer
-from dataloader.workers.ray import RayWorkers, ray_workers
+
+# Every process of a service runs this file, and few of them need these.
+_IMPORTED_ON_USE = {
+    "datasets": "dataloader.datasets:",
+    "iterators": "dataloader.iterators:",
+    "transforms": "dataloader.transforms:",
+    "Loader": "dataloader.client.loader:Loader",
+    "connect": "dataloader.client.loader:connect",
+    "Service": "dataloader.client.service:Service",
+    "serve": "dataloader.client.service:serve",
+    "RayWorkers": "dataloader.workers.ray:RayWorkers",
+    "ray_workers": "dataloader.workers.ray:ray_workers",
+}
+
+if TYPE_CHECKING:
+    from dataloader import datasets, iterators, transforms
+    from dataloader.client.loader import Loader, connect
+    from dataloader.client.service import Service, serve
+    from dataloader.workers.ray import RayWorkers, ray_workers
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(_IMPORTED_ON_USE[name])
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Batch",

@@ -4,10 +4,12 @@ import os
 import threading
 from typing import Self
 
-from dataloader.coordinator import advice
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import POLLIN, Hub, wait
+from dataloader.transport.reports import Report
+
+BUILDING = Report("the service is still building its dataset")
 
 
 class Reservation:
@@ -30,7 +32,7 @@ class Reservation:
                 if message is None:
                     self._hub.send(peer, m.Building())
                 elif isinstance(message, m.Query):
-                    self._hub.send(peer, m.Status(advice.BUILDING))
+                    self._hub.send(peer, m.Status(BUILDING))
         self._hub.close()
 
     def hand_over(self) -> int:

@@ -13,7 +13,6 @@ from dataloader.transport.reports import ClientReport, PoolReport, Report, Stage
 WAITING = 0.05  # a trainer that waits less than this share of its time is fed
 IDLE = 0.3  # workers that idle more than this are not what it waits for
 STARTING = "the workers are still starting: they import and load the pipeline"
-BUILDING = Report("the service is still building its dataset")
 
 
 def report(

@@ -1,14 +1,11 @@
 """Errors on their way from a worker to a trainer."""
 
-import errno
-import socket
 import traceback
-import urllib.error
 from contextlib import suppress
 
 import msgspec
 
-from dataloader.errors import ConfigError, DataError, Error, ServiceError
+from dataloader.errors import DataError, Error, ServiceError
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True):
@@ -79,32 +76,6 @@ def printable(text: str) -> str:
     if len(text) > MAX_TEXT:
         text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode().translate(_CONTROLS)
-
-
-# These say nothing about a sample, and skipping them would make the data depend on luck.
-_NEVER_SKIPPED = (
-    PermissionError,
-    ConnectionError,
-    TimeoutError,
-    MemoryError,
-    ImportError,
-    socket.gaierror,
-    urllib.error.URLError,
-    ConfigError,
-    ServiceError,
-)
-_HOST_ERRORS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ESTALE, errno.EMFILE)
-
-
-def skippable(error: BaseException | None) -> bool:
-    """Whether a sample is to blame. HTTP libraries wrap the socket's error, so look inside."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if isinstance(error, _NEVER_SKIPPED) or getattr(error, "errno", None) in _HOST_ERRORS:
-            return False
-        error = error.__cause__ or error.__context__
-    return True
 
 
 class Failed(Exception):

@@ -14,6 +14,35 @@ from dataloader.errors import ConfigError, nearest
 Factory = Callable[..., Any]
 F = TypeVar("F", bound=Factory)
 ENTRY_POINTS = "dataloader.registry"
+# Given by path, so that a module is imported only when its name is used.
+_BUILT_IN = {
+    "bucket": "dataloader.plan.weighted:BucketSampler",
+    "random": "dataloader.plan.samplers:RandomSampler",
+    "sequential": "dataloader.plan.samplers:SequentialSampler",
+    "weighted": "dataloader.plan.weighted:WeightedSampler",
+    "arrays": "dataloader.sources.arrays:Arrays",
+    "csv": "dataloader.sources.csv:CSV",
+    "hive": "dataloader.sources.hive:Hive",
+    "image_folder": "dataloader.sources.images:ImageFolder",
+    "jsonl": "dataloader.sources.jsonl:JSONL",
+    "libsvm": "dataloader.sources.libsvm:LibSVM",
+    "mix": "dataloader.sources.mix:mix",
+    "mnist": "dataloader.sources.mnist:MNIST",
+    "random_one_hot": "dataloader.sources.producers:RandomOneHot",
+    "raw_file": "dataloader.sources.producers:RawFile",
+    "recordio": "dataloader.sources.recordio:RecordIO",
+    "tokens": "dataloader.sources.tokens:Tokens",
+    "webdataset": "dataloader.sources.webdataset:WebDataset",
+    "center_crop": "dataloader.transforms.geometry:CenterCrop",
+    "channels_first": "dataloader.transforms.geometry:ChannelsFirst",
+    "decode_image": "dataloader.transforms.decoding:DecodeImage",
+    "normalize": "dataloader.transforms.tensors:Normalize",
+    "pad": "dataloader.transforms.tensors:Pad",
+    "random_crop": "dataloader.transforms.geometry:RandomCrop",
+    "random_horizontal_flip": "dataloader.transforms.geometry:RandomHorizontalFlip",
+    "random_resized_crop": "dataloader.transforms.geometry:RandomResizedCrop",
+    "resize": "dataloader.transforms.geometry:Resize",
+}
 _factories: dict[str, Factory] = {}
 
 
@@ -24,8 +53,9 @@ def register(name: str) -> Callable[[F], F]:
 
     def add(factory: F) -> F:
         # The same definition may come again, as when a notebook cell is rerun.
-        if _path(_factories.get(name, factory)) != _path(factory):
-            raise ConfigError(f"{name!r} already names {_path(_factories[name])}; choose another")
+        holder = _BUILT_IN.get(name) or _path(_factories.get(name, factory))
+        if holder != _path(factory):
+            raise ConfigError(f"{name!r} already names {holder}; choose another")
         _factories[name] = factory
         return factory
 
@@ -38,21 +68,21 @@ def _path(factory: Factory) -> str:
 
 def find(name: str) -> Factory:
     """The factory registered as `name`, or the one at "module:attribute"."""
-    if ":" in name:
+    if ":" in (path := _BUILT_IN.get(name, name)):
         try:
-            factory: Factory = pkgutil.resolve_name(name)
+            factory: Factory = pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"cannot load {name!r}: {error}") from error
         return factory
-    if name not in _factories and name not in everything():
-        raise ConfigError(f"nothing is registered as {name!r}; {nearest(name, _factories)}")
+    if name not in _factories and name not in names():
+        raise ConfigError(f"nothing is registered as {name!r}; {nearest(name, names())}")
     return _factories[name]
 
 
-def everything() -> Mapping[str, Factory]:
+def names() -> list[str]:
     """All that is registered, including by other packages."""
     _load_plugins()
-    return _factories
+    return sorted({*_BUILT_IN, *_factories})
 
 
 @cache

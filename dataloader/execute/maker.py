@@ -13,8 +13,9 @@ from dataloader.data import fields, stages
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.context import Key, Scope, is_generator
 from dataloader.data.dataset import Pipeline, origin
-from dataloader.data.failure import Failed, Failure, skippable
+from dataloader.data.failure import Failed, Failure
 from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
+from dataloader.execute.blame import skippable
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.interface import Maker

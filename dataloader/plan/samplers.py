@@ -8,7 +8,6 @@ import numpy as np
 
 from dataloader.data.batch import Indices
 from dataloader.data.context import Key
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.plan.shuffle import permute
 
@@ -68,7 +67,6 @@ def is_seekable(sampler: object, samples: int | None = None) -> bool:
     return isinstance(sampler, SeekableSampler) and sampler._seeks(samples)
 
 
-@register("sequential")
 class SequentialSampler(SeekableSampler):
     """Every sample once, in order."""
 
@@ -79,7 +77,6 @@ class SequentialSampler(SeekableSampler):
         return np.arange(start, stop, dtype=np.int64)
 
 
-@register("random")
 class RandomSampler(SeekableSampler):
     """Every sample once, in a new order each epoch."""
 

@@ -9,7 +9,6 @@ import numpy as np
 from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Indices
 from dataloader.data.context import digest
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.plan.samplers import SeededSampler, SeekableSampler
 from dataloader.plan.shuffle import permute
@@ -17,7 +16,6 @@ from dataloader.plan.shuffle import permute
 PART = 1 << 16  # numbers worked on at once, few enough to stay in the CPU's cache
 
 
-@register("weighted")
 class WeightedSampler(SeekableSampler):
     """Draws samples with chances in proportion to their weights.
 
@@ -85,7 +83,6 @@ class WeightedSampler(SeekableSampler):
         return {name: value for name, value in vars(self).items() if name != "_edges"}
 
 
-@register("bucket")
 class BucketSampler(SeededSampler):
     """Every sample once, with similar lengths in a batch and the batches in random order.
 

@@ -8,13 +8,11 @@ from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError
 
 _LISTED = "USTO"
 
 
-@register("arrays")
 class Arrays(RandomDataset):
     """One field per keyword, each an array, a memory map or the path of a `.npy` file."""
 

@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from dataloader.data.failure import printable
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.cells import NULLS, Guess, Spelling
 from dataloader.sources.columns import arrow
@@ -22,7 +21,6 @@ _TITLE = "If there is a title above the header, give the number of its lines as 
 _ENCODING = "If it is text in another encoding than UTF-8, name that with encoding="
 
 
-@register("csv")
 class CSV(Text):
     """Delimited text files with a header, compressed or not.
 

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError
 from dataloader.sources import formats
 from dataloader.sources.columns import arrow
@@ -22,7 +21,6 @@ NULL = "__HIVE_DEFAULT_PARTITION__"
 _DAMAGED = "Replace or remove it; in a folder, names that start with _ or . are not read"
 
 
-@register("hive")
 class Hive(Table):
     """Parquet, ORC or Arrow files, partitioned into key=value folders or not.
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.dataset import RandomDataset
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError
 from dataloader.sources.arrays import checked
 
@@ -24,7 +23,6 @@ class FileBytes(bytes):
     path: str
 
 
-@register("image_folder")
 class ImageFolder(RandomDataset):
     """`root/<class>/**/<image>`: `data` is a file's bytes, and `label` its place in `classes`.
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError
 from dataloader.sources import formats
 from dataloader.sources.columns import EXACT, arrow, leaves
@@ -24,7 +23,6 @@ _MIXED = (
 )
 
 
-@register("jsonl")
 class JSONL(Text):
     """Files of one JSON object per line, compressed or not.
 

@@ -9,7 +9,6 @@ import numpy as np
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.arrays import checked
 from dataloader.sources.files import Paths
@@ -24,7 +23,6 @@ class Row(NamedTuple):
     values: dict[int, float]
 
 
-@register("libsvm")
 class LibSVM(RandomDataset):
     """Lines of `label index:value ...`: dense float32 `data`, `label`, and `qid` if they have one.
 

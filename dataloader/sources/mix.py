@@ -17,7 +17,7 @@ from dataloader.data import context, fields, stages
 from dataloader.data.batch import Indices
 from dataloader.data.dataset import RandomDataset, fingerprint_of, unwrap
 from dataloader.data.fields import Samples
-from dataloader.data.registry import create, register
+from dataloader.data.registry import create
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import checked
@@ -25,7 +25,6 @@ from dataloader.sources.arrays import checked
 MAX_PERIOD = 1_000_000  # shares that need a longer pattern are rounded to millionths
 
 
-@register("mix")
 def mix(
     datasets: Mapping[str, Any],
     weights: Mapping[str, float] | Sequence[float],

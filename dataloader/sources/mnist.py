@@ -18,7 +18,6 @@ from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, ServiceError
 from dataloader.sources.arrays import checked
 
@@ -29,7 +28,6 @@ GZIP_MAGIC = b"\x1f\x8b"
 IDX_UINT8 = 0x08
 
 
-@register("mnist")
 class MNIST(RandomDataset):
     """Handwritten digits: `data` is float32 (n, 1, 28, 28) from 0 to 1, and `label` is int64.
 

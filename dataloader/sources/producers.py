@@ -14,7 +14,6 @@ from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.context import digest, empty
 from dataloader.data.dataset import Adapter, RandomDataset, StreamDataset
 from dataloader.data.fields import view
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.arrays import checked
 
@@ -173,7 +172,6 @@ class RawSamples(Producer):
         return generate
 
 
-@register("raw_file")
 class RawFile(SizedProducer):
     """A headerless file of float32 samples, each its inputs and then its labels."""
 
@@ -205,7 +203,6 @@ class OneHotSamples(Producer):
         return generate
 
 
-@register("random_one_hot")
 class RandomOneHot(SizedProducer):
     """Made-up samples: uniform inputs, and labels that are one-hot along their last axis."""
 

@@ -11,7 +11,6 @@ import numpy as np
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import stack_column
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError
 from dataloader.sources.arrays import checked
 from dataloader.sources.files import Paths
@@ -24,7 +23,6 @@ HEADER = struct.Struct("<IfQQ")  # how many labels follow, the label if none do,
 _STALE = "Delete the index, and the records are found without it"
 
 
-@register("recordio")
 class RecordIO(RandomDataset):
     """MXNet records: `data` is the payload's bytes, and `label` a float32 scalar or vector.
 

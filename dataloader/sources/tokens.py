@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.arrays import checked
 from dataloader.sources.files import Paths
@@ -17,7 +16,6 @@ from dataloader.sources.mapped import Mapped
 _TEXT = re.compile(rb"[\t\r\n -~]{64,}")
 
 
-@register("tokens")
 class Tokens(RandomDataset):
     """Fixed-length windows over token files: `data`, and the next tokens as `label`, both int64.
 

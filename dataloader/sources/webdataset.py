@@ -13,7 +13,6 @@ import numpy as np
 
 from dataloader.data.batch import Fields
 from dataloader.data.dataset import StreamDataset
-from dataloader.data.registry import register
 from dataloader.errors import DataError
 from dataloader.sources.files import Paths, expand, open_binary
 
@@ -28,7 +27,6 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-@register("webdataset")
 class WebDataset(StreamDataset):
     """Tar shards, gzipped or not: one field of bytes per extension, and the name as `__key__`.
 

@@ -9,7 +9,6 @@ import numpy as np
 from dataloader.data import fields
 from dataloader.data.batch import Array
 from dataloader.data.context import empty
-from dataloader.data.registry import register
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.images import FileBytes
@@ -79,7 +78,6 @@ class ImageTransform(TensorTransform):
             raise
 
 
-@register("decode_image")
 class DecodeImage(ImageTransform):
     """Encoded bytes to uint8 RGB, height x width x channel.
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.data.context import rng
-from dataloader.data.registry import register
 from dataloader.errors import ConfigError, whole
 from dataloader.transforms.decoding import MAX_PIXELS, ImageTransform
 from dataloader.transforms.pictures import Picture, library
@@ -32,7 +31,6 @@ class _Sized(ImageTransform):
         self.size = whole("size", sides[0], 1), whole("size", sides[1], 1)
 
 
-@register("resize")
 class Resize(_Sized):
     """Antialiased bilinear, to (height, width), or with one number, to that shorter side."""
 
@@ -55,7 +53,6 @@ class Resize(_Sized):
         return _resized(picture.whole(), height, width)
 
 
-@register("center_crop")
 class CenterCrop(_Sized):
     """The middle (height, width) pixels. A smaller image is framed in black."""
 
@@ -68,7 +65,6 @@ class CenterCrop(_Sized):
         return _framed(picture, top, left, height, width)
 
 
-@register("random_crop")
 class RandomCrop(_Sized):
     """(height, width) pixels from anywhere in the image, framed first by `padding` black ones."""
 
@@ -100,7 +96,6 @@ class RandomCrop(_Sized):
         return _framed(picture, top, left, height, width)
 
 
-@register("random_resized_crop")
 class RandomResizedCrop(_Sized):
     """A random box, resized to (height, width).
 
@@ -144,7 +139,6 @@ class RandomResizedCrop(_Sized):
         return (height - h) // 2, (width - w) // 2, h, w
 
 
-@register("random_horizontal_flip")
 class RandomHorizontalFlip(ImageTransform):
     """Mirrors each image with probability `p`."""
 
@@ -173,7 +167,6 @@ class RandomHorizontalFlip(ImageTransform):
         return flipped
 
 
-@register("channels_first")
 class ChannelsFirst(ImageTransform):
     """Height x width x channel to channel x height x width."""
 

@@ -7,14 +7,12 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.data.context import empty
-from dataloader.data.registry import register
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, whole
 
 CACHED_VALUES = 1 << 17  # normalised at a time, so that all passes but the first hit the cache
 
 
-@register("normalize")
 class Normalize(TensorTransform):
     """`(x * scale - mean) / std` as float32, with one mean and std or one per channel.
 
@@ -99,7 +97,6 @@ class Normalize(TensorTransform):
         raise ConfigError(f"{seen}, which fits {where}. Give one mean and std per channel")
 
 
-@register("pad")
 class Pad(TensorTransform):
     """Stacks samples of different shapes, filling the end of each axis with `value`.
 

@@ -190,10 +190,34 @@ def test_closing_does_not_wait_for_a_stuck_worker(tmp_path):
     assert not stuck.is_running()
 
 
-def test_importing_is_light():
+@pytest.mark.parametrize(
+    ("names", "unused"), [("rng", {"zmq"}), ("Loader", {"dataloader.workers.ray"})]
+)
+def test_importing_is_light(names, unused):
     heavy = {"torch", "rich", "click", "pyarrow", "psutil", "threadpoolctl"}
-    heavy |= {"dataloader.workers.pool", "dataloader.coordinator.state"}
-    with interpreter("-c", "import dataloader, sys; print(*sys.modules)") as process:
+    heavy |= {"dataloader.workers.pool", "dataloader.coordinator.state", *unused}
+    heavy |= {"dataloader.datasets", "dataloader.transforms", "dataloader.iterators"}
+    source = f"import sys; from dataloader import {names}; print(*sys.modules)"
+    with interpreter("-c", source) as process:
         loaded = set(process.stdout.read().split())
     assert "dataloader" in loaded
     assert not heavy & loaded
+
+
+def test_what_is_imported_on_first_use_is_there_all_the_same():
+    source = """
+import dataloader as dl
+print(set(dl.__all__) <= set(dir(dl)), hasattr(dl, "dataset"), dl.create("pad").__module__)
+try:
+    dl.register("csv")(print)
+except dl.ConfigError as error:
+    print(error)
+from dataloader import *
+print(datasets.CSV.__name__, transforms.Pad.__name__, iterators.DataIter.__name__)
+"""
+    with interpreter("-c", source) as process:
+        assert process.stdout.read().splitlines() == [
+            "True False dataloader.transforms.tensors",
+            "'csv' already names dataloader.sources.csv:CSV; choose another",
+            "CSV Pad DataIter",
+        ]
