@@ -45,7 +45,7 @@ class WorkerLoop:
         maker.note = self._note
 
     def run(self) -> None:
-        woken, parent, baseline = system.signal_pipe(), os.getppid(), private_memory()
+        woken, parent, baseline = system.signal_pipe(), os.getppid(), 0
         while not self._record.dismissed and os.getppid() == parent:
             self._wait(woken)
             for message in self._link.receive():
@@ -61,6 +61,8 @@ class WorkerLoop:
                         self._record.dismiss()  # our pool is about to say why
                         break
                     self._memory_limit = message.settings.worker_memory
+                    if self._memory_limit and not baseline:
+                        baseline = private_memory()
                     self._link.send(self._hello)
                     self._record.mark_ready()
                 if self._record.dismissed:
@@ -129,8 +131,9 @@ class WorkerLoop:
         # The second largest, so that one giant batch does not make the next slabs giant too.
         expected = sorted(self._sizes)[-2:][0] or self._sizes[-1]
         arena = Arena(grow=grow)
-        with suppress(ServiceError):  # this is only a guess, and less may do
-            arena = Arena(grow(expected * (span.count - done.made)), grow)
+        if expected:
+            with suppress(ServiceError):  # this is only a guess, and less may do
+                arena = Arena(grow(expected * (span.count - done.made)), grow)
         arena.compact = self._wasteful and self._outboxes.get(self._gateway) in outboxes
         try:
             if count := self._fill(arena, task, done):
