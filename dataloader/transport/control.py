@@ -243,7 +243,7 @@ class Link:
 
     def ask(self, request: msgspec.Struct, kind: type[Any], seconds: float) -> Any:
         """Send a request, again after each greeting, and return its answer of that kind."""
-        deadline = time.monotonic() + seconds
+        deadline, building = time.monotonic() + seconds, False
         if self._greeted:
             self.send(request)
         while (left := deadline - time.monotonic()) > 0:
@@ -252,7 +252,13 @@ class Link:
                 if isinstance(message, kind):
                     return message
                 if isinstance(message, messages.Greet | messages.Building):
+                    building = isinstance(message, messages.Building)
                     self.send(request)
+        if building and self.connected:
+            raise ServiceError(
+                f"the service at {self._address.text} is still building its dataset after "
+                f"{seconds:g} s; try again when it is ready"
+            )
         raise ServiceError(f"no service answered at {self._address.text} within {seconds:g} s")
 
     def close(self, linger: float = 0) -> None:

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import dataloader as dl
+from dataloader.client import commands
 from dataloader.plan.spec import describe
 from dataloader.transport import control
+from dataloader.transport.address import Address
 from tests.support import Gate, Numbers, command, script, until
 
 STEPS = """
@@ -110,6 +112,8 @@ def test_pools_and_trainers_wait_for_as_long_as_a_dataset_is_being_built(
             with command("status", "--connect", address) as status:
                 assert "building" in status.stdout.read()
                 assert status.wait() == 0
+            with pytest.raises(dl.ServiceError, match="still building its dataset"):
+                commands.scale(Address.parse(address), 2, timeout=3)
             assert not connecting.done()
             assert pool.poll() is None
         finally:
