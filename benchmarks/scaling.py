@@ -27,10 +27,9 @@ def threads() -> Iterator[str]:
 
 
 def imports() -> Iterator[str]:
-    source = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
-    for line in ("import numpy", "import dataloader", "from dataloader import Loader"):
-        command = [sys.executable, "-c", source.format(line)]
-        runs = [1000 * float(subprocess.check_output(command)) for _ in range(25)]
+    lines = "import numpy", "import dataloader", "from dataloader import Loader"
+    rounds = [[_milliseconds_to_run(line) for line in lines] for _ in range(40)]
+    for line, runs in zip(lines, zip(*rounds, strict=True), strict=True):
         yield f"{line}: {min(runs):.0f} ms at best, median {statistics.median(runs):.0f}"
 
 
@@ -88,6 +87,11 @@ def timing() -> Iterator[str]:
         f"Always-on timing on small: {cost * 1e6:.2f} of {whole * 1e6:.1f} µs of CPU a batch, "
         f"{cost / whole:.2%}"
     )
+
+
+def _milliseconds_to_run(line: str) -> float:
+    source = f"import time; t = time.perf_counter(); {line}; print(time.perf_counter() - t)"
+    return 1000 * float(subprocess.check_output([sys.executable, "-c", source]))
 
 
 def _time_to_first_batch(count: int) -> tuple[float, float]:
