@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse, groupby
 
 from dataloader.data.failure import Failure
-from dataloader.plan.shares import Share, Span, spans
+from dataloader.plan.shares import Share, Span
 from dataloader.transport.messages import Ask
 from dataloader.transport.parcels import Parcel
 
@@ -49,10 +49,10 @@ class Queue:
         for share, numbers in wanted.items():
             missing = _without(numbers, self._numbers.get(share, ()))
             self.credits.setdefault(share, {}).update(dict.fromkeys(missing))
-            new += spans(share, missing)
+            new += _spans(share, missing)
         self._numbers = {share: numbers for share, numbers in wanted.items() if numbers}
         self.credits = {share: credits for share, credits in self.credits.items() if credits}
-        spent = [span for share, old in self._spent.items() for span in spans(share, sorted(old))]
+        spent = [span for share, old in self._spent.items() for span in _spans(share, sorted(old))]
         self._spent = {}
         return Ask(new, spent) if new or spent else None
 
@@ -72,11 +72,11 @@ class Queue:
         """For a hello, which stands for every ask so far: all credits, and those answered."""
         self._spent, wanted, held = {}, [], []
         for share, credits in self.credits.items():
-            wanted += spans(share, numbers := sorted(credits))
+            wanted += _spans(share, numbers := sorted(credits))
             for answer, same in groupby(numbers, credits.get):
                 if answer is not None:
                     nbytes = getattr(answer, "nbytes", 0)
-                    held += [(span, nbytes) for span in spans(share, list(same))]
+                    held += [(span, nbytes) for span in _spans(share, list(same))]
         return wanted, held
 
     def missing(self) -> Span | None:
@@ -86,13 +86,17 @@ class Queue:
         return first and Span(*first)
 
 
+def _spans(share: Share, numbers: Sequence[int]) -> list[Span]:
+    """Ascending numbers, as stretches without a gap."""
+    if numbers and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return [Span(share, numbers[0], len(numbers))]
+    stretches = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    return [Span(share, (pairs := list(each))[0][1], len(pairs)) for _, each in stretches]
+
+
 def _without(numbers: Sequence[int], others: Sequence[int]) -> Sequence[int]:
     """A window that slides is a range before and after, so its numbers need not be looked at."""
-    if (
-        isinstance(numbers, range)
-        and isinstance(others, range)
-        and numbers.step == others.step == 1
-    ):
+    if isinstance(numbers, range) and isinstance(others, range):
         before = range(numbers.start, min(numbers.stop, others.start))
         after = range(max(numbers.start, others.stop), numbers.stop)
         if not (before and after):

@@ -124,9 +124,9 @@ def obstacle(
 ) -> str | Worker:
     """Why a batch has not come, or the worker to ask."""
     if credits := client.credits.get(batch.share):
-        if batch.first in credits.answered:
+        if credits.answered.find(batch.numbers):
             return "it was sent, and has not arrived"
-        if task := credits.running.get(batch.first):
+        for _, task in credits.running.find(batch.numbers):
             return next(worker for worker in workers if task in worker.tasks)
     if staffing == "starting":
         return STARTING

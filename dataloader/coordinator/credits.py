@@ -1,15 +1,15 @@
 """The clients' credits: who wants which batches, and how far ahead each may be served."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 
 from dataloader.coordinator.pace import Costs
+from dataloader.coordinator.ranges import Ranges
 from dataloader.coordinator.records import Client, Credits, Send, Worker
 from dataloader.coordinator.registry import WorkerRegistry
 from dataloader.data.failure import Failure
 from dataloader.plan.interface import Plan
-from dataloader.plan.shares import Share, Span, spans
+from dataloader.plan.shares import Share, Span
 from dataloader.transport import messages as m
 
 SHARING_WINDOWS = 4  # used up with no batch in common, before a client counts as alone again
@@ -34,40 +34,39 @@ class CreditTable:
         client = self.clients.setdefault(peer, Client(recipient, hello))
         client.recipient, client.hello, client.told = recipient, hello, None
         client.reach = None if hello.reach is None else frozenset(hello.reach)
-        wanted, held = _by_share(hello.credits), _by_share([span for span, _ in hello.held])
+        wanted, held = _by_share(hello.credits), _by_share(span for span, _ in hello.held)
         for share, credits in client.credits.items():
-            unwanted = credits.numbers() - wanted.get(share, set())
-            self._spend(
-                credits, sorted(unwanted | self._seem_lost(credits, held.get(share, set())))
-            )
-        for share, numbers in wanted.items():
-            known = client.credits.get(share)
-            if new := numbers - (known.numbers() if known else set()):
-                self._add(client, share, sorted(new))
+            unwanted = [part for each, _ in credits.numbers for part in wanted[share].missing(each)]
+            for numbers in unwanted + self._seem_lost(credits, held[share]):
+                self._spend(credits, numbers)
+        for span in hello.credits:
+            self._add(client, span)
         for span, nbytes in hello.held:
-            if numbers := wanted.get(span.share, set()).intersection(span.numbers):
-                client.credits[span.share].answer(sorted(numbers), nbytes)
+            for numbers, _ in wanted[span.share].find(span.numbers):
+                credits = client.credits[span.share]
+                for part in credits.answered.missing(numbers):
+                    credits.answer(part, nbytes)
         self._drop_empty(client)
-        client.held = sum(map(len, client.credits.values()))
+        client.held = client.wanted
         self.review(client, announce=True)
 
-    def _seem_lost(self, credits: Credits, held: set[int]) -> set[int]:
+    def _seem_lost(self, credits: Credits, held: Ranges[None]) -> list[range]:
         # The hello may only have crossed a batch on its way, and a live one cannot be made twice.
-        unheld = credits.answered.keys() - held
-        return {number for number in unheld if not (self._live and credits.answered[number])}
+        sent = [numbers for numbers, nbytes in credits.answered if not (self._live and nbytes)]
+        return [part for numbers in sent for part in held.missing(numbers)]
 
     def ask(self, client: Client, ask: m.Ask) -> None:
-        before = sum(map(len, client.credits.values()))
+        before = client.wanted
         for span in ask.spent:
             if span.share in client.credits:
                 self._spend(client.credits[span.share], span.numbers)
-        count = sum(map(len, client.credits.values()))
+        count = client.wanted
         client.spent, client.told = client.spent + before - count, None
         if ask.credits:
             client.held = before
         for span in ask.credits:
             if (count := count + span.count) <= m.MAX_CREDITS:
-                self._add(client, span.share, span.numbers)
+                self._add(client, span)
         self._drop_empty(client)  # last, so that the plan does not forget an epoch that goes on
         self.review(client)
 
@@ -75,7 +74,8 @@ class CreditTable:
         del self.clients[client.id]
         self.turns.pop(client, None)
         for credits in client.credits.values():
-            self._spend(credits, sorted(credits.numbers()))
+            for numbers, _ in list(credits.numbers):
+                self._spend(credits, numbers)
         self._drop_empty(client)
 
     def review(self, client: Client, announce: bool = False) -> None:
@@ -91,47 +91,50 @@ class CreditTable:
 
     # A credit's life
 
-    def _add(self, client: Client, share: Share, numbers: Sequence[int]) -> None:
-        if (credits := client.credits.get(share)) is None:
+    def _add(self, client: Client, span: Span) -> None:
+        if (credits := client.credits.get(share := span.share)) is None:
             credits = client.credits[share] = Credits(client, share)
             client.credits = dict(sorted(client.credits.items(), key=lambda item: item[0].epoch))
             self.epochs[share.epoch] += share not in self.wanted
             self.wanted.setdefault(share, []).append(credits)
-        credits.add(numbers)
-        others = (each for each in self.wanted[share] if each is not credits)
-        if fellow := next((o for o in others if not o.numbers().isdisjoint(numbers)), None):
-            for each in client, fellow.client:
-                each.shares_until = each.spent + SHARING_WINDOWS * each.pace.window
+        for numbers in credits.numbers.missing(span.numbers):
+            others = (each for each in self.wanted[share] if each is not credits)
+            if fellow := next((each for each in others if each.numbers.find(numbers)), None):
+                for each in client, fellow.client:
+                    each.shares_until = each.spent + SHARING_WINDOWS * each.pace.window
+            credits.add(numbers)
 
-    def requeue(self, credits: Credits, numbers: Sequence[int]) -> None:
+    def requeue(self, credits: Credits, numbers: range) -> None:
         credits.requeue(numbers)
         self.turns[credits.client] = None
 
     def refuse(
-        self, credits: Credits, numbers: Sequence[int], failure: Failure, undelivered: bool = False
+        self, credits: Credits, numbers: range, failure: Failure, undelivered: bool = False
     ) -> None:
         """They must be among these credits."""
-        if numbers := [number for number in numbers if number not in credits.answered]:
-            credits.answer(numbers)
-            credits.refused.update(numbers)
+        for part in credits.answered.missing(numbers):
+            credits.answer(part)
+            credits.refused.add(part, None)
             self.turns[credits.client] = None
-            for span in spans(credits.share, numbers):
-                self._send(credits.client.id, m.Refused(span, failure, undelivered))
+            span = Span.of(credits.share, part)
+            self._send(credits.client.id, m.Refused(span, failure, undelivered))
 
-    def _spend(self, credits: Credits, numbers: Sequence[int]) -> None:
+    def _spend(self, credits: Credits, numbers: range) -> None:
         credits.remove(numbers)
-        if credits.refused and not credits.refused.isdisjoint(numbers):
-            credits.refused.difference_update(numbers)
+        if credits.refused and credits.refused.take(numbers):
             self._plan.retry(credits.share)
         if deaths := self.deaths.get(credits.share):
-            for number in deaths.keys() - self.wanted_numbers(credits.share):
-                del deaths[number]
+            for number in [number for number in deaths if number in numbers]:
+                if not self.wanting(Span(credits.share, number)):
+                    del deaths[number]
 
-    def wanted_numbers(self, share: Share) -> set[int]:
-        return set().union(*(credits.numbers() for credits in self.wanted.get(share, ())))
+    def wanting(self, batch: Span) -> list[Credits]:
+        return [
+            each for each in self.wanted.get(batch.share, ()) if each.numbers.find(batch.numbers)
+        ]
 
     def _drop_empty(self, client: Client) -> None:
-        for share in [share for share, credits in client.credits.items() if not credits]:
+        for share in [share for share, credits in client.credits.items() if not credits.numbers]:
             self.wanted[share].remove(client.credits.pop(share))
             if not self.wanted[share]:
                 del self.wanted[share]
@@ -157,7 +160,7 @@ class CreditTable:
             window = min(client.pace.window, client.held)
             room = min((room - started) // 2, window // 2 - started)
         first = next(iter(client.credits.values()))
-        if room < 1 and credits is first and credits.waiting[0] == min(credits.numbers()):
+        if room < 1 and credits is first and credits.waiting.first()[0] == first.numbers.first()[0]:
             return 1  # no bound stops the batch that is due
         return room
 
@@ -166,25 +169,24 @@ class CreditTable:
 
         A run has one set of recipients, so it ends where a client's wish to have it changes.
         """
-        found, count = [credits], span.count
+        found, numbers, count = [credits], span.numbers, span.count
         for other in self.wanted[span.share]:
             if other is credits or not worker.within(other.client.reach):
                 continue
             if (room := self.room(other.client)) > 0:
-                waiting = set(other.waiting)
-                if joins := span.first in waiting:
+                changes = other.waiting.missing(numbers)
+                if changes and changes[0].start == span.first:
+                    changes = [part for part, _ in other.waiting.find(numbers)]
+                else:
                     found.append(other)
-                same = len(list(_alike(span.numbers, waiting, joins)))
-                count = min(count, same, room if joins else count)
+                    count = min(count, room)
+                count = min([count, *(numbers.index(part.start) for part in changes)])
         return found, count
 
 
-def _alike(numbers: range, members: set[int], inside: bool) -> Iterator[int]:
-    return takewhile(lambda number: (number in members) == inside, numbers)
-
-
-def _by_share(listed: list[Span]) -> dict[Share, set[int]]:
-    numbers: dict[Share, set[int]] = {}
-    for span in listed:
-        numbers.setdefault(span.share, set()).update(span.numbers)
-    return numbers
+def _by_share(spans: Iterable[Span]) -> dict[Share, Ranges[None]]:
+    by_share: dict[Share, Ranges[None]] = defaultdict(Ranges)
+    for span in spans:
+        for numbers in by_share[span.share].missing(span.numbers):
+            by_share[span.share].add(numbers, None)
+    return by_share

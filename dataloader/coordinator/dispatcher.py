@@ -12,7 +12,7 @@ from dataloader.coordinator.registry import WorkerRegistry
 from dataloader.data.failure import Failure
 from dataloader.plan.interface import Length, Needed, Plan
 from dataloader.plan.orders import Need, Order, Sample
-from dataloader.plan.shares import Span, leading_range
+from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
 SAMPLER = b""  # the peer that runs a user's sampler: a thread of the server
@@ -63,7 +63,7 @@ class Dispatcher:
         client, share = credits.client, credits.share
         if (limit := min(self._table.allowance(credits), client.pace.renewal)) < 1:
             return False
-        numbers = leading_range(credits.waiting[:limit])
+        numbers = credits.waiting.first()[:limit]
         if share.epoch in self._registry.lost_epochs:
             lost = f"the worker that read the live source {self._name} has gone"
             return self._refuse(credits, Failure(f"{lost}, and its samples with it", service=True))
@@ -71,7 +71,8 @@ class Dispatcher:
             case Failure():
                 return self._refuse(credits, answer)
             case Length():
-                credits.answer(list(credits.waiting))  # the later ones are beyond the end too
+                for beyond, _ in list(credits.waiting):  # the later ones are beyond the end too
+                    credits.answer(beyond)
                 if answer != client.told:
                     client.told = answer
                     self._send(client.id, answer)
@@ -90,7 +91,8 @@ class Dispatcher:
 
     def _refuse(self, credits: Credits, failure: Failure) -> bool:
         """What keeps the plan from one batch keeps it from the later ones too."""
-        self._table.refuse(credits, list(credits.waiting), failure)
+        for numbers, _ in list(credits.waiting):
+            self._table.refuse(credits, numbers, failure)
         self._progressed = True
         return True
 
@@ -105,7 +107,7 @@ class Dispatcher:
             run = order.part(0, count)
             task = Task(next(self._task_ids), run.span, credits={c: c.rewinds for c in sharers})
             for each in sharers:
-                each.start(run.span.numbers, task)
+                each.start(task)
             self._registry.assign(worker, task, self._now)
             recipients = [each.client.recipient for each in sharers]
             careful = deaths.get(numbers.start, 0) >= ATTEMPTS

@@ -1,10 +1,11 @@
 """What the coordinator knows. All of it can be rebuilt from its peers' hellos."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dataloader.coordinator.ranges import Ranges
 from dataloader.plan.interface import Length
 from dataloader.plan.orders import Scan
 from dataloader.plan.shares import Share, Span
@@ -40,6 +41,10 @@ class Client:
         return self.spent < self.shares_until
 
     @property
+    def wanted(self) -> int:
+        return sum(len(credits.numbers) for credits in self.credits.values())
+
+    @property
     def running(self) -> int:
         return sum(len(credits.running) for credits in self.credits.values())
 
@@ -48,78 +53,56 @@ class Client:
         return sum(len(credits.answered) for credits in self.credits.values())
 
 
-@dataclass(slots=True, eq=False)
 class Credits:
-    """One client's claims to batches of one share, by number. Each is in one of three states.
+    """One client's claims to batches of one share, as ranges of their numbers.
 
-    They are waiting, then running in a task, then answered, until the client has spent them.
+    A range is waiting, then running in a task, then answered, until the client has spent it.
     """
 
-    client: Client
-    share: Share
-    waiting: list[int] = field(default_factory=list)  # ascending
-    running: "dict[int, Task]" = field(default_factory=dict)
-    answered: dict[int, int] = field(default_factory=dict)  # with the bytes that each takes
-    refused: set[int] = field(default_factory=set)  # those answered with a failure
-    highest: int = -1
-    # How often the client has asked again for an earlier batch. It may have dropped a delivery of
-    # that batch in between, so a task from before cannot be counted on to have answered it.
-    rewinds: int = 0
+    def __init__(self, client: Client, share: Share) -> None:
+        self.client, self.share = client, share
+        self.numbers: Ranges[None] = Ranges()  # each is also in one of the next three
+        self.waiting: Ranges[None] = Ranges()
+        self.running: Ranges[Task] = Ranges()
+        self.answered: Ranges[int] = Ranges()  # with the bytes that each batch takes
+        self.refused: Ranges[None] = Ranges()  # those answered with a failure
+        self._highest = -1
+        # How often the client has asked again for an earlier batch. It may have dropped a delivery
+        # of it in between, so a task from before cannot be counted on to have answered it.
+        self.rewinds = 0
 
-    def __len__(self) -> int:
-        return len(self.waiting) + len(self.running) + len(self.answered)
+    def add(self, numbers: range) -> None:
+        """They must be new."""
+        self.rewinds += numbers.start <= self._highest
+        self._highest = max(self._highest, numbers[-1])
+        self.numbers.add(numbers, None)
+        self.waiting.add(numbers, None)
 
-    def numbers(self) -> set[int]:
-        return {*self.waiting, *self.running, *self.answered}
+    def start(self, task: "Task") -> None:
+        """Count on a task for those of its batches that are waiting."""
+        for part, _ in self.waiting.take(task.span.numbers):
+            self.running.add(part, task)
 
-    def add(self, numbers: Sequence[int]) -> None:
-        if numbers[0] <= self.highest:
-            self.rewinds += 1
-            numbers = sorted(set(numbers) - self.numbers())
-        self.highest = max([self.highest, *numbers[-1:]])
-        self._wait(numbers)
+    def running_in(self, task: "Task", numbers: range) -> list[range]:
+        return [part for part, runner in self.running.find(numbers) if runner is task]
 
-    def start(self, numbers: Sequence[int], task: "Task") -> None:
-        """They must be waiting."""
-        self._stop_waiting(numbers)
-        self.running.update(dict.fromkeys(numbers, task))
-
-    def running_in(self, task: "Task", numbers: Iterable[int]) -> list[int]:
-        return [number for number in numbers if self.running.get(number) is task]
-
-    def requeue(self, numbers: Sequence[int]) -> None:
+    def requeue(self, numbers: range) -> None:
         """They must be running."""
-        for number in numbers:
-            del self.running[number]
-        self._wait(numbers)
+        self.running.take(numbers)
+        self.waiting.add(numbers, None)
 
-    def answer(self, numbers: Sequence[int], nbytes: int = 0) -> None:
-        """They must be among these credits."""
-        self.remove(numbers)
-        self.answered.update(dict.fromkeys(numbers, nbytes))
+    def answer(self, numbers: range, nbytes: int = 0) -> None:
+        """They must be waiting or running."""
+        self.running.take(numbers)
+        self.waiting.take(numbers)
+        self.answered.add(numbers, nbytes)
         self.client.nbytes += nbytes * len(numbers)
 
-    def remove(self, numbers: Sequence[int]) -> None:
-        elsewhere = []
-        for number in numbers:
-            if number in self.answered:
-                self.client.nbytes -= self.answered.pop(number)
-            elif self.running.pop(number, None) is None:
-                elsewhere.append(number)
-        self._stop_waiting(elsewhere)
-
-    def _wait(self, numbers: Sequence[int]) -> None:
-        in_order = not (self.waiting and numbers) or self.waiting[-1] < numbers[0]
-        self.waiting += numbers
-        if not in_order:
-            self.waiting.sort()
-
-    def _stop_waiting(self, numbers: Sequence[int]) -> None:
-        if self.waiting[: len(numbers)] == list(numbers):
-            del self.waiting[: len(numbers)]
-        else:
-            gone = set(numbers)
-            self.waiting = [number for number in self.waiting if number not in gone]
+    def remove(self, numbers: range) -> None:
+        for part, nbytes in self.answered.take(numbers):
+            self.client.nbytes -= nbytes * len(part)
+        for ranges in self.numbers, self.waiting, self.running:
+            ranges.take(numbers)
 
 
 @dataclass(slots=True, eq=False)

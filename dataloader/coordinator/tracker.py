@@ -13,6 +13,7 @@ from dataloader.coordinator.records import ATTEMPTS, Send, Task, Worker
 from dataloader.coordinator.registry import WorkerRegistry
 from dataloader.data.failure import Failure
 from dataloader.plan.interface import Plan
+from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
 MIN_SECONDS = 1e-9  # costs are divided by
@@ -66,15 +67,16 @@ class Tracker:
             self._plan.learn(task.scan, done.scanned)
         numbers, made = task.span.numbers, min(done.made, task.span.count)
         for credits in task.credits:
-            sent = credits.running_in(task, numbers[:made])
-            if (why := done.unreachable.get(credits.client.id)) is not None:
-                message = f"a worker cannot reach {credits.client.recipient.inbox}: {why}"
-                self._table.refuse(credits, sent, Failure(message, service=True), undelivered=True)
-            else:
-                credits.answer(sent, done.nbytes // max(1, made))
+            for sent in credits.running_in(task, numbers[:made]):
+                if (why := done.unreachable.get(credits.client.id)) is None:
+                    credits.answer(sent, done.nbytes // made)
+                else:
+                    message = f"a worker cannot reach {credits.client.recipient.inbox}: {why}"
+                    failure = Failure(message, service=True)
+                    self._table.refuse(credits, sent, failure, undelivered=True)
             if done.failure:
-                failed = credits.running_in(task, numbers[made : made + 1])
-                self._table.refuse(credits, failed, done.failure)
+                for failed in credits.running_in(task, numbers[made : made + 1]):
+                    self._table.refuse(credits, failed, done.failure)
 
     def _end(self, task: Task) -> None:
         self._give_up(task)
@@ -86,7 +88,7 @@ class Tracker:
         """Stop counting on a task for whatever it has not answered."""
         task.given_up = True
         for credits in task.credits:
-            if unanswered := credits.running_in(task, task.span.numbers):
+            for unanswered in credits.running_in(task, task.span.numbers):
                 self._table.requeue(credits, unanswered)
         if task.scan:
             self._needs.end(task.scan, task)
@@ -96,7 +98,7 @@ class Tracker:
         task.given_up = False
         for credits, rewinds in task.credits.items():
             if credits.rewinds == rewinds:
-                credits.start([n for n in credits.waiting if n in task.span.numbers], task)
+                credits.start(task)
         if task.scan and task.scan.topic not in self._needs.pending:
             self._needs.begin(task.scan, task)
 
@@ -149,7 +151,9 @@ class Tracker:
             self._lose(worker)
         if (span := exited.span) is None:
             return
-        for number in sorted(self._table.wanted_numbers(span.share).intersection(span.numbers)):
+        for number in span.numbers:
+            if not (wanting := self._table.wanting(batch := Span(span.share, number))):
+                continue
             deaths = self._table.deaths.setdefault(span.share, Counter())
             deaths[number] += 1
             # The careful attempt names the sample. If it never does, the batch must still fail.
@@ -157,8 +161,8 @@ class Tracker:
                 where = exited.doing or f"batch {number} of epoch {span.share.epoch}"
                 lost = f"{deaths[number]} workers in a row were lost on {where}"
                 failure = Failure(f"{lost}: the last {exited.how}", index=exited.index)
-                for credits in self._table.wanted[span.share]:
-                    self._table.refuse(credits, list(credits.numbers() & {number}), failure)
+                for credits in wanting:
+                    self._table.refuse(credits, batch.numbers, failure)
 
 
 def _subjects(task: Task) -> list[Hashable]:

@@ -8,7 +8,6 @@ a rank's batch number n is its part of step n. With batches of 2 and two ranks:
     rank 1           n=0         n=1         n=2 is all repeats, if `last_batch` is "pad"
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
@@ -73,25 +72,6 @@ class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def numbers(self) -> range:
         return range(self.first, self.first + self.count * self.step, self.step)
-
-
-def leading_range(numbers: Sequence[int]) -> range:
-    """As many of the first of these ascending numbers as are evenly spaced."""
-    first, last, count = numbers[0], numbers[-1], len(numbers)
-    if last - first == count - 1:
-        return range(first, last + 1)
-    step = numbers[1] - first
-    count = next((at for at, n in enumerate(numbers) if n != first + at * step), count)
-    return range(first, first + count * step, step)
-
-
-def spans(share: Share, numbers: Sequence[int]) -> list[Span]:
-    """Ascending numbers, as ranges."""
-    found = []
-    while numbers:
-        found.append(Span.of(share, leading_range(numbers)))
-        numbers = numbers[found[-1].count :]
-    return found
 
 
 @dataclass

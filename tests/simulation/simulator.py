@@ -580,6 +580,10 @@ class World:
         self.weather.loss = self.weather.repeats = self.weather.failures = 0
 
 
+def listed(*sets):
+    return sorted(itertools.chain.from_iterable(numbers for each in sets for numbers, _ in each))
+
+
 def check(coordinator, instructions):
     """What must hold of the coordinator after every event."""
     table, registry, needs = coordinator.table, coordinator.registry, coordinator.needs
@@ -588,19 +592,23 @@ def check(coordinator, instructions):
     for client in table.clients.values():
         for share, credits in client.credits.items():
             assert credits in table.wanted[share]
-            assert 0 < len(credits) == len(credits.numbers()), "a credit is in two states"
-            assert credits.waiting == sorted(credits.waiting)
-            assert tasks.issuperset(credits.running.values()), "a credit has a task that nobody has"
-            assert credits.refused <= credits.answered.keys()
-        assert client.nbytes == sum(sum(c.answered.values()) for c in client.credits.values())
+            states = credits.waiting, credits.running, credits.answered
+            assert 0 < len(listed(credits.numbers)) == len(credits.numbers)
+            assert listed(credits.numbers) == listed(*states), "a credit is not in one state"
+            running = {task for _, task in credits.running}
+            assert tasks.issuperset(running), "a credit has a task that nobody has"
+            assert set(listed(credits.refused)) <= set(listed(credits.answered))
+        answered = [each for credits in client.credits.values() for each in credits.answered]
+        assert client.nbytes == sum(len(numbers) * nbytes for numbers, nbytes in answered)
         count += len(client.credits)
         due = next(iter(client.credits.values()), None)
-        if due and due.waiting[:1] == [min(due.numbers())]:
+        if due and listed(due.waiting)[:1] == listed(due.numbers)[:1]:
             in_line = client in needs.waiting and (needs.pending or needs.moving)
             assert in_line or client in table.turns, "a batch that is due has been overlooked"
     assert count == sum(map(len, table.wanted.values())), "credits belong to nobody"
     assert table.epochs.total() == len(table.wanted)
-    assert all(each.keys() <= table.wanted_numbers(share) for share, each in table.deaths.items())
+    for share, deaths in table.deaths.items():
+        assert deaths.keys() <= set(listed(*(credits.numbers for credits in table.wanted[share])))
     assert not ((table.turns or needs.moving) and registry.free()), "a worker is left waiting"
     assert tasks.issuperset(task for task in needs.pending.values() if task)
     assert tasks.issuperset(coordinator.tracker.doubled.values())
@@ -615,7 +623,7 @@ def check(coordinator, instructions):
 
 def _check_bytes(client, make, each):
     due = next(iter(client.credits.values()))
-    if (make.order.span.share, [*make.order.span.numbers]) != (due.share, [min(due.numbers())]):
+    if (make.order.span.share, [*make.order.span.numbers]) != (due.share, listed(due.numbers)[:1]):
         # The batch that is due may have been started as well, whatever the bound.
         promised = client.nbytes + (client.running - 1) * each
         assert promised <= client.hello.prefetch_bytes, "the byte bound is broken"

@@ -72,14 +72,13 @@ def forgetful_removal(table, client):
         (CreditTable, "allowance", lambda table, each: table.room(each.client), "overlooked"),
         (CreditTable, "room", lambda table, client: 1 << 20, "byte bound"),
         (CreditTable, "remove", forgetful_removal, "belong to nobody"),
-        (CreditTable, "_seem_lost", lambda *_: set(), "no progress"),
+        (CreditTable, "_seem_lost", lambda *_: [], "no progress"),
         (Needs, "wake", lambda needs: needs.moving.clear(), "overlooked"),
         (Tracker, "tick", nothing, "no progress"),
         (Coordinator, "_ping_some", nothing, "no progress"),
         (Cursor, "find", any_answer_is_due, "were owed"),
         (Protocol, "_greeted", nothing, "no progress"),
         (Protocol, "forget", nothing, "no progress"),
-        (Queue, "get", get_what_was_taken_too, "given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -87,6 +86,34 @@ def test_a_planted_fault_is_caught(monkeypatch, owner, name, fault, symptom):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(AssertionError, match=symptom):
         all(play(seed, 1 if seed % 5 else 12) for seed in range(300))
+
+
+def test_a_step_back_gets_fresh_memory(monkeypatch):
+    def step_back():
+        world = World(large("seekable"), 2, work=0.0001)
+        client = world.join(Trainer(400))
+        world.run(lambda: client.protocol.used > 1)  # so the last batch is still in the queue
+        client.seek(Position(0, 2 * (client.cursor.number - 1)))
+        world.run()
+
+    step_back()
+    monkeypatch.setattr(Queue, "get", get_what_was_taken_too)
+    with pytest.raises(AssertionError, match="given twice"):
+        step_back()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (4, 1), (8, 3)])
+def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind, lanes, ranks):
+    world = World(Source(kind, [4096] * 8, 2, lanes), 2, work=0.0001, checked=False)
+    client, *_ = [
+        world.join(Trainer(1 << 30, rank, ranks, step_seconds=1e-4)) for rank in range(ranks)
+    ]
+    world.run(lambda: client.taken == 2000)
+    (credits,) = world.coordinator.table.clients[client.id].credits.values()
+    entries = [*credits.waiting, *credits.running, *credits.answered]
+    assert len(list(credits.numbers)) == 1
+    assert len(entries) <= len(credits.numbers) / 16
 
 
 @pytest.mark.parametrize("kind", KINDS)
