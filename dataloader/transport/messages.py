@@ -5,6 +5,8 @@ again, and says anew what it needs.
 """
 
 import logging
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -32,6 +34,14 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class ToCoordinator(Message):
+    pass
+
+
+class ToPeer(Message):
+    """From the coordinator to a pool, a worker or a client."""
+
+
 class Settings(msgspec.Struct, frozen=True):
     """Who makes the batches."""
 
@@ -50,7 +60,7 @@ class Settings(msgspec.Struct, frozen=True):
 # From the coordinator to anyone
 
 
-class Greet(Message):
+class Greet(ToPeer):
     """The answer to a peer that the coordinator does not know. The peer then says who it is."""
 
     coordinator: int  # differs after a restart
@@ -58,11 +68,11 @@ class Greet(Message):
     settings: Settings
 
 
-class Building(Message):
+class Building(ToPeer):
     """Sent in place of a greeting while the service builds its dataset. It is worth waiting for."""
 
 
-class Ping(Message):
+class Ping(ToPeer):
     """Sent only because sending fails when the peer has gone."""
 
 
@@ -77,24 +87,24 @@ class DataPort(msgspec.Struct, frozen=True, array_like=True):
     port: tuple[Annotated[str, msgspec.Meta(pattern=r"^[\w.:%*-]{1,200}$")], Count]
 
 
-class Fetch(Message):
+class Fetch(ToCoordinator):
     """A pool on another host copies the pipeline, chunk by chunk."""
 
     offset: Count
 
 
-class Fetched(Message):
+class Fetched(ToPeer):
     coordinator: int
     offset: Count
     data: bytes
     next: Count | None
 
 
-class Loading(Message):
+class Loading(ToCoordinator):
     """A pool has been greeted, and is importing and loading the pipeline."""
 
 
-class PoolHello(Message):
+class PoolHello(ToCoordinator):
     name: Name
     workers: Workers
     running: Annotated[list[bytes], msgspec.Meta(max_length=2 * MAX_WORKERS)] = []
@@ -103,11 +113,11 @@ class PoolHello(Message):
     code: Name = ""  # a digest of the user's code, as the pool has imported it
 
 
-class OtherCode(Message):
+class OtherCode(ToPeer):
     """To a pool whose `code` is not that of the pools before it. Its workers get no task."""
 
 
-class Demand(Message):
+class Demand(ToPeer):
     """To a pool that sizes itself: the shares of their time that trainers and workers waited."""
 
     waiting: float
@@ -115,22 +125,22 @@ class Demand(Message):
     may_shrink: bool
 
 
-class Scale(Message):
+class Scale(ToCoordinator, ToPeer):
     """To the coordinator, which passes it on and answers with `Scaled`."""
 
     workers: Workers
     pool: Name | None = None
 
 
-class Scaled(Message):
+class Scaled(ToPeer):
     pools: list[str]
 
 
-class Kill(Message):
+class Kill(ToPeer):
     worker: bytes
 
 
-class Exited(Message):
+class Exited(ToCoordinator):
     """A worker has gone. Unless it left in good order, `span` is what it was making."""
 
     worker: bytes
@@ -144,7 +154,7 @@ class Exited(Message):
 # Workers
 
 
-class WorkerHello(Message):
+class WorkerHello(ToCoordinator):
     pool: bytes
     code: Name = ""
     affinity: Count | None = None  # if it was started for one, and can serve no other
@@ -155,7 +165,7 @@ class Recipient(msgspec.Struct, frozen=True, array_like=True):
     inbox: Name
 
 
-class Make(Message):
+class Make(ToPeer):
     """A task: a run of batches for the same clients."""
 
     task: int
@@ -164,7 +174,7 @@ class Make(Message):
     careful: bool = False
 
 
-class Read(Message):
+class Read(ToPeer):
     """A task: a scan that the batch `span` waits for."""
 
     task: int
@@ -172,11 +182,11 @@ class Read(Message):
     scan: Scan
 
 
-class Busy(Message):
+class Busy(ToCoordinator):
     """The task is long but moving, as when a lane is read up to a checkpoint."""
 
 
-class Done(Message):
+class Done(ToCoordinator):
     """A task's end. A run may stop early: `made` batches were sent, and `failure` is the next's."""
 
     task: int
@@ -195,7 +205,7 @@ class Done(Message):
 # Clients
 
 
-class ClientHello(Message):
+class ClientHello(ToCoordinator):
     """A client's whole state. It replaces what the coordinator knew, so it also repairs losses."""
 
     inbox: Name
@@ -217,13 +227,13 @@ def _check_credits(*lists: list[Span]) -> None:
         raise ValueError(f"it has more than {MAX_CREDITS} credits")
 
 
-class Pools(Message):
+class Pools(ToPeer):
     """To a client over TCP, whenever they change."""
 
     data_ports: list[DataPort]
 
 
-class Reach(Message):
+class Reach(ToCoordinator):
     """The client can now get batches from these pools."""
 
     pools: list[bytes]
@@ -237,7 +247,7 @@ class Timing(msgspec.Struct, frozen=True, array_like=True):
     skipped: Count = 0
 
 
-class Ask(Message):
+class Ask(ToCoordinator):
     """New credits, and old ones that were used or given up. One in both is wanted again."""
 
     credits: list[Span]
@@ -248,7 +258,7 @@ class Ask(Message):
         _check_credits(self.credits, self.spent)
 
 
-class Pace(Message):
+class Pace(ToPeer):
     """Keep `window` credits out, and ask for new ones `renewal` at a time."""
 
     renewal: Positive
@@ -256,26 +266,26 @@ class Pace(Message):
     staffing: Staffing = "starting"
 
 
-class Refused(Message):
+class Refused(ToPeer):
     span: Span
     failure: Failure
     undelivered: bool = False  # a worker could not reach the client's inbox
 
 
-class Why(Message):
+class Why(ToCoordinator):
     """A client asks what a late batch is waiting for, and gets a `Because`."""
 
     span: Span
 
 
-class Inspect(Message):
+class Inspect(ToPeer):
     """The coordinator passes that question to a worker's pool."""
 
     client: bytes
     worker: bytes
 
 
-class Because(Message):
+class Because(ToCoordinator, ToPeer):
     client: bytes
     text: str
 
@@ -283,11 +293,11 @@ class Because(Message):
 # Anyone
 
 
-class Query(Message):
+class Query(ToCoordinator):
     timing: Timing = Timing()
 
 
-class Status(Message):
+class Status(ToPeer):
     report: Report
 
 
@@ -329,48 +339,15 @@ class Release(Message):
     slab: int
 
 
-ToCoordinator = (
-    Query
-    | Why
-    | Because
-    | Fetch
-    | Reach
-    | Loading
-    | PoolHello
-    | WorkerHello
-    | ClientHello
-    | Ask
-    | Done
-    | Busy
-    | Exited
-    | Scale
-)
-ToPeer = (
-    Status
-    | Demand
-    | Inspect
-    | Because
-    | Fetched
-    | Pools
-    | Greet
-    | Building
-    | OtherCode
-    | Ping
-    | Scale
-    | Scaled
-    | Kill
-    | Make
-    | Read
-    | Pace
-    | Refused
-    | Length
-)
-OnChannel = Delivery | Release
-_DECODERS: dict[str, msgspec.msgpack.Decoder[Any]] = {
-    "coordinator": msgspec.msgpack.Decoder(ToCoordinator),
-    "peer": msgspec.msgpack.Decoder(ToPeer),
-    "channel": msgspec.msgpack.Decoder(OnChannel),
-    "data": msgspec.msgpack.Decoder(Delivery | Ping),
+def _decoder(*kinds: type) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(reduce(or_, kinds))
+
+
+_DECODERS = {
+    "coordinator": _decoder(*ToCoordinator.__subclasses__()),
+    "peer": _decoder(*ToPeer.__subclasses__(), Length),
+    "channel": _decoder(Delivery, Release),
+    "data": _decoder(Delivery, Ping),
 }
 _HEAD = bytes([VERSION])
 

@@ -58,7 +58,7 @@ class Channel:
         self.descriptors: deque[int] = deque()  # received, for the reader to take
         self._received = b""
 
-    def send(self, message: messages.OnChannel, descriptor: int | None = None) -> None:
+    def send(self, message: messages.Message, descriptor: int | None = None) -> None:
         data = messages.encode(message)
         self.unsent.append(
             (len(data).to_bytes(4) + data, [] if descriptor is None else [descriptor])
