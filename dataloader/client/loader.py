@@ -102,7 +102,7 @@ class Loader:
         sharers = from_environment("LOCAL_WORLD_SIZE")
         self._settings = settings_from(workers, threads, task_timeout, worker_memory, sharers)
         self._prepare(
-            Options.check(
+            Options(
                 rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
             )
         )
@@ -403,7 +403,7 @@ def connect(
     It waits for the service to appear: `timeout` seconds, or without one, 60 seconds and for as
     long as `dataloader serve` is building its dataset.
     """
-    options = Options.check(
+    options = Options(
         rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
     )
     loader = Loader.__new__(Loader)

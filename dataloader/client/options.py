@@ -1,13 +1,10 @@
 """The arguments that say how a client reads."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from dataloader.client.devices import Device, device_for
+from dataloader.client.devices import device_for
 from dataloader.client.service import check_last_batch
-from dataloader.client.shield import Shield
 from dataloader.errors import ConfigError, byte_count, seconds, whole
 from dataloader.plan.shares import LastBatch, Steps
 from dataloader.plan.spec import Spec
@@ -16,20 +13,9 @@ from dataloader.transport.messages import MAX_CREDITS, ClientHello
 PREFETCH_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
 class Options:
-    rank: int
-    world_size: int
-    last_batch: LastBatch | None
-    prefetch: int | None
-    prefetch_bytes: int
-    ordered: bool
-    timeout: float | None
-    device: Callable[[Shield], Device]
-
-    @classmethod
-    def check(
-        cls,
+    def __init__(
+        self,
         rank: int | None,
         world_size: int | None,
         last_batch: LastBatch | None,
@@ -38,7 +24,7 @@ class Options:
         ordered: bool,
         timeout: float | None,
         device: Any,
-    ) -> "Options":
+    ) -> None:
         if rank is None and world_size in (None, 1):
             if world_size is None and (found := from_environment("WORLD_SIZE")) > 1:
                 raise ConfigError(
@@ -55,18 +41,12 @@ class Options:
         if ordered not in (True, False):
             raise ConfigError(f"ordered must be True or False, got {ordered!r}")
         check_last_batch(last_batch)
-        return cls(
-            int(rank),
-            int(world_size),
-            last_batch,
-            None if prefetch is None else int(prefetch),
-            byte_count(
-                "prefetch_bytes", PREFETCH_BYTES if prefetch_bytes is None else prefetch_bytes
-            ),
-            bool(ordered),
-            None if timeout is None else seconds("timeout", timeout),
-            device_for(device),
-        )
+        self.rank, self.world_size, self.last_batch = int(rank), int(world_size), last_batch
+        self.prefetch, self.ordered = None if prefetch is None else int(prefetch), bool(ordered)
+        nbytes = PREFETCH_BYTES if prefetch_bytes is None else prefetch_bytes
+        self.prefetch_bytes = byte_count("prefetch_bytes", nbytes)
+        self.timeout = None if timeout is None else seconds("timeout", timeout)
+        self.device = device_for(device)
 
     def steps(self, spec: Spec) -> Steps:
         default: LastBatch = "pad" if self.world_size > 1 else "keep"
