@@ -117,26 +117,33 @@ def _reseed(generator: Any, bits: bytes) -> None:
         generator.manual_seed(int.from_bytes(bits[:8]))
 
 
+def get_globals() -> list[Any]:
+    """The states of `random`, numpy and torch if it is imported, in a form for a checkpoint."""
+    torch = sys.modules.get("torch")
+    numpy: Any = np.random.get_state()
+    plain = [numpy[0], numpy[1].tolist(), *numpy[2:]]
+    return [random.getstate(), plain, torch.get_rng_state() if torch else None]
+
+
+def set_globals(states: Sequence[Any]) -> None:
+    (version, words, gauss), numpy, tensor = states
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(numpy))
+    if tensor is not None:
+        sys.modules["torch"].set_rng_state(tensor.cpu())
+
+
 def keeping_generators(function: Callable[[], T]) -> T:
     """Call `function` and put the global generators back, for code run in the trainer's process.
 
     It is no context manager, because an interrupt can land in `__exit__` before that does anything.
     """
-    torch = sys.modules.get("torch")
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state() if torch else None
-
-    def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
-
+    states = get_globals()
     try:
         # In a copy of the context, so that an interrupted scope does not stay the current one.
         result = copy_context().run(function)
-        restore()
+        set_globals(states)
     except BaseException:
-        restore()
+        set_globals(states)
         raise
     return result

@@ -1,34 +1,29 @@
 """`dataset.cache()`: the first stages' result for each sample is computed once, then looked up."""
 
 import pickle
-import random
-import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dataloader.data import fields, stages
 from dataloader.data.batch import Indices
-from dataloader.data.context import Key, Scope
+from dataloader.data.context import Key, Scope, get_globals
 from dataloader.data.fields import Ragged, Samples
 from dataloader.data.stages import Stage, StageFailure
 from dataloader.data.timing import Stopwatch
 from dataloader.errors import ConfigError
 from dataloader.execute.rows import Rows
-
-
-class Store(Protocol):
-    def get(self, index: int) -> Samples | None:
-        """What was put, with its arrays read-only."""
-
-    def put(self, index: int, sample: Samples) -> None:
-        """Keep it if there is room."""
+from dataloader.execute.store import SharedStore
 
 
 class Cache:
     def __init__(
-        self, store: Store, before: Sequence[Stage], after: Sequence[Stage], owned: Sequence[Any]
+        self,
+        store: SharedStore,
+        before: Sequence[Stage],
+        after: Sequence[Stage],
+        owned: Sequence[Any],
     ) -> None:
         self._store, self._before, self._owned = store, before, owned
         self._lends = not all(stage.declares("_reads_only") for stage in after)
@@ -72,14 +67,12 @@ class Cache:
             )
         return samples
 
-    def _draws(self) -> Any:
+    def _draws(self) -> bytes:
         """The state of every generator that can be seen."""
-        torch = sys.modules.get("torch")
-        states = [torch.get_rng_state().numpy().tobytes()] if torch else []
-        _, words, *rest = np.random.get_state()
-        states += [random.getstate(), np.asarray(words).tobytes(), rest]
-        owned = (g.get_state().numpy() if hasattr(g, "manual_seed") else g for g in self._owned)
-        return states, pickle.dumps(list(owned))
+        *states, tensor = get_globals()
+        states += [] if tensor is None else [tensor.numpy()]
+        states += (g.get_state().numpy() if hasattr(g, "manual_seed") else g for g in self._owned)
+        return pickle.dumps(states)
 
 
 def _one(samples: Samples, row: int) -> Samples:

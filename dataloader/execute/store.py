@@ -32,6 +32,7 @@ class SharedStore:
         self._used, self._slots, self._memory = table[:1], table[1:], memory.toreadonly()
 
     def get(self, index: int) -> Any:
+        """What was put, with its arrays read-only; or None."""
         if not (at := int(self._slots[index])):
             return None
         (count,) = struct.unpack_from("<Q", self._memory, at)
@@ -41,6 +42,7 @@ class SharedStore:
         return pickling.load(parts)[0]
 
     def put(self, index: int, sample: Any) -> None:
+        """Keep it if there is room."""
         if self._slots[index]:
             return
         # Whatever goes wrong, the sample is only computed again.

@@ -25,7 +25,7 @@ class Draws:
         self._use(iterator, 0)
         self._last: deque[tuple[int, Any]] = deque([(-1, None)], maxlen=1)  # number and indices
         self._state: tuple[int, Any] = -2, None  # a stateful sampler's, after that draw
-        self._random: tuple[list[Any], list[Any]] | None = None  # before the first draw
+        self._random: saved.Progress | None = None  # before the first draw
         self._drawing: int | None = None  # set while the sampler runs, and left so by an exception
         self._failed: int | None = None
 
@@ -39,7 +39,7 @@ class Draws:
         Numbers must not go down. The last one may be asked for again.
         """
         if self._random is None:
-            self._random = saved.get_globals(), [each.get_state() for each in self._generators]
+            self._random = saved.snapshot(self._generators)
         self._note_state()
         if self._drawing is not None and self._last[0][0] < self._drawing:
             self._run_again()
@@ -77,9 +77,7 @@ class Draws:
 
     def _rewind(self) -> None:
         assert self._random
-        saved.set_globals(self._random[0])
-        for generator, state in zip(self._generators, self._random[1], strict=True):
-            generator.set_state(state)
+        self._random.set_generators(self._generators)
         self._use(iter(self._sampler), 0)
 
     def _replay(self) -> None:

@@ -15,10 +15,10 @@ from torch.utils import data
 from torch.utils.data import dataloader as stock
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from dataloader.data.context import keeping_generators
+from dataloader.data.context import get_globals, keeping_generators, set_globals
 from dataloader.torch.draws import Draws
 from dataloader.torch.fetching import Fetcher, Job, not_replayable
-from dataloader.torch.progress import Progress, get_globals, set_globals
+from dataloader.torch.progress import Progress
 from dataloader.torch.requests import Request
 
 DATAPIPES = data.IterDataPipe, data.MapDataPipe

@@ -78,7 +78,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _begin(self, progress: Progress | None = None) -> Iterator:
         """Start an epoch, drawing random numbers in torch's order; or the rest of a saved one."""
-        start = progress or saved.snapshot(self)
+        start = progress or self._snapshot()
         iterator: Any = self._iterator
         first = progress.epoch == 0 if progress else iterator is None
         if progress and first:
@@ -103,9 +103,11 @@ class DataLoader(data.DataLoader[T_co]):
         self.check_worker_number_rationality()
         return Parallel(self) if self.num_workers else Inline(self)
 
+    def _snapshot(self) -> Progress:
+        return saved.snapshot(saved.generators(self))
+
     def _rewind(self, progress: Progress) -> None:
-        saved.set_globals(progress.globals)
-        saved.set_generators(self, progress)
+        progress.set_generators(saved.generators(self))
         if progress.sampler is not None:
             next(filter(saved.is_stateful, saved.samplers(self))).load_state_dict(progress.sampler)
 
@@ -116,7 +118,7 @@ class DataLoader(data.DataLoader[T_co]):
             if self.persistent_workers and progress.epoch >= 0:  # they would have drawn no new seed
                 self._iterator = kept = keeping_generators(self._get_iterator)
                 kept.place, kept._base_seed = Place(progress), progress.seed
-            saved.set_generators(self, progress)
+            progress.set_generators(saved.generators(self), globals_too=False)
             return self._begin()
         if not self.num_workers and isinstance(self.dataset, data.IterableDataset):
             return self._begin(progress)  # it goes on drawing from the trainer's generators
@@ -144,7 +146,7 @@ class DataLoader(data.DataLoader[T_co]):
         progress = self._restored or (self._place.progress if self._place else None)
         if not self._restored and (progress is None or progress.finished):
             seed, epoch = (progress.seed, progress.epoch) if progress else (0, -1)
-            progress = replace(saved.snapshot(self), seed=seed, epoch=epoch, finished=True)
+            progress = replace(self._snapshot(), seed=seed, epoch=epoch, finished=True)
         elif isinstance(self._iterator, Parallel):
             self._iterator.note_starts()
         assert progress
@@ -196,11 +198,11 @@ class _Resumed(Giver):
 
     def _start(self, begin: Callable[[], Iterator]) -> Iterator:
         """Starting an epoch draws random numbers, so a second attempt first takes those back."""
+        owned = saved.generators(self._loader)
         if self._undo:
             before, place = self._undo
-            saved.set_globals(before.globals)
-            saved.set_generators(self._loader, before)
+            before.set_generators(owned)
             if self._first is not None and place:
                 self._first.place = place
-        self._undo = saved.snapshot(self._loader), getattr(self._first, "place", None)
+        self._undo = saved.snapshot(owned), getattr(self._first, "place", None)
         return begin()

@@ -12,14 +12,13 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker
 
-from dataloader.data.context import Allocate
+from dataloader.data.context import Allocate, get_globals, set_globals
 from dataloader.execute.interface import Maker
 from dataloader.plan.orders import Order
 from dataloader.plan.shares import Share
 from dataloader.plan.spec import Spec
 from dataloader.torch import pickling
 from dataloader.torch.fetching import Fetcher, Job
-from dataloader.torch.progress import get_globals, set_globals
 from dataloader.torch.requests import Request, Requests
 from dataloader.transport.codec import Arena
 

@@ -1,14 +1,13 @@
 """How far an epoch has come: enough to draw its indices again, and pass over those delivered."""
 
 import copy
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import numpy as np
 import torch
 
+from dataloader.data.context import get_globals, set_globals
 from dataloader.errors import ConfigError
 
 VERSION = 1
@@ -56,6 +55,13 @@ class Progress:
         after.turns[slot], after.states[slot] = number + 1, state
         return after
 
+    def set_generators(self, owned: Sequence[torch.Generator], globals_too: bool = True) -> None:
+        """Put them back as they were before the epoch was started."""
+        if globals_too:
+            set_globals(self.globals)
+        for generator, state in zip(owned, self.generators, strict=True):
+            generator.set_state(state.cpu())
+
     def save(self, identity: dict[str, Any]) -> dict[str, Any]:
         random_state = {"globals": self.globals}  # never changed, and slow to copy
         rest = copy.deepcopy({k: v for k, v in vars(self).items() if k not in random_state})
@@ -83,18 +89,6 @@ class Progress:
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def get_globals() -> list[Any]:
-    numpy: Any = np.random.get_state()
-    return [random.getstate(), [numpy[0], numpy[1].tolist(), *numpy[2:]], torch.get_rng_state()]
-
-
-def set_globals(states: Sequence[Any]) -> None:
-    (version, words, gauss), numpy, tensor = states
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(numpy))
-    torch.set_rng_state(tensor.cpu())
 
 
 def samplers(loader: Any) -> list[Any]:
@@ -125,10 +119,6 @@ def shuffler(loader: Any) -> torch.Tensor | None:
     return torch.get_rng_state() if shuffles else None
 
 
-def snapshot(loader: Any) -> Progress:
-    return Progress(get_globals(), [each.get_state() for each in generators(loader)])
-
-
-def set_generators(loader: Any, progress: Progress) -> None:
-    for generator, state in zip(generators(loader), progress.generators, strict=True):
-        generator.set_state(state.cpu())
+def snapshot(owned: Sequence[torch.Generator]) -> Progress:
+    """The start of an epoch, with the generators as they are now."""
+    return Progress(get_globals(), [each.get_state() for each in owned])
