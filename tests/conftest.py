@@ -4,6 +4,7 @@ import signal
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -38,3 +39,12 @@ def no_process_left(monkeypatch):
     if set(descendants()) - before:
         gc.collect()
         assert not set(descendants()) - before
+
+
+@pytest.fixture(params=["PCG64", "Philox"])
+def bit_generator(request):
+    """Numpy's global one, for the test's length. Their states are not shaped as the default's."""
+    default = np.random.get_bit_generator()
+    np.random.set_bit_generator(other := getattr(np.random, request.param)(1))
+    yield other
+    np.random.set_bit_generator(default)

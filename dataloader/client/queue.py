@@ -13,7 +13,7 @@ from dataloader.transport.messages import Ask
 from dataloader.transport.parcels import Parcel
 
 Answer = Parcel | Failure
-Wanted = Mapping[Share, Sequence[int]]  # ascending numbers
+Wanted = Mapping[Share, Sequence[int]]  # ascending numbers; a range has a step of 1
 
 
 class Queue:
@@ -87,11 +87,16 @@ class Queue:
 
 
 def _spans(share: Share, numbers: Sequence[int]) -> list[Span]:
-    """Ascending numbers, as stretches without a gap."""
-    if numbers and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return [Span(share, numbers[0], len(numbers))]
-    stretches = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    return [Span(share, (pairs := list(each))[0][1], len(pairs)) for _, each in stretches]
+    """Ascending numbers, as ranges. With `ordered=False`, one lane's are spent at a time."""
+    found = []
+    while numbers:
+        first, count, step = numbers[0], len(numbers), 1
+        if numbers[-1] - first >= count:
+            step = numbers[1] - first
+            count = next((at for at, n in enumerate(numbers) if n != first + at * step), count)
+        found.append(Span(share, first, count, step))
+        numbers = numbers[count:]
+    return found
 
 
 def _without(numbers: Sequence[int], others: Sequence[int]) -> Sequence[int]:

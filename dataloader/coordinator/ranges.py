@@ -32,13 +32,14 @@ class Ranges(Generic[V]):
         return self._entries[0][0]
 
     def add(self, numbers: range, value: V) -> None:
-        """They must all be new. They join the range before them, if no gap or value parts them."""
-        if at := bisect_right(self._starts, numbers.start):
-            before, its_value = self._entries[at - 1]
-            adjoins = before.stop == numbers.start and before.step == numbers.step == 1
-            if adjoins and its_value == value:
-                self._pop(at := at - 1)
-                numbers = range(before.start, numbers.stop)
+        """They must all be new. They join their neighbours, unless a gap or a value parts them."""
+        entries, at = self._entries, bisect_right(self._starts, numbers.start)
+        if at < len(entries) and _joins((numbers, value), entries[at]):
+            numbers = range(numbers.start, self._pop(at)[0].stop)
+        if at and _joins(entries[at - 1], (numbers, value)):
+            numbers = range(self._pop(at := at - 1)[0].start, numbers.stop)
+        if not entries:
+            self._widest = 0
         self._entries.insert(at, (numbers, value))
         self._starts.insert(at, numbers.start)
         self._count += len(numbers)
@@ -90,6 +91,11 @@ class Ranges(Generic[V]):
             for at in range(low, bisect_right(self._starts, numbers[-1]))
             if entries[at][0].stop > start and (part := _overlap(entries[at][0], numbers))
         ]
+
+
+def _joins(one: tuple[range, V], other: tuple[range, V]) -> bool:
+    (first, value), (second, its_value) = one, other
+    return first.stop == second.start and first.step == second.step == 1 and value == its_value
 
 
 def _overlap(one: range, other: range) -> range:

@@ -99,10 +99,12 @@ class Credits:
         self.client.nbytes += nbytes * len(numbers)
 
     def remove(self, numbers: range) -> None:
+        self.numbers.take(numbers)
         for part, nbytes in self.answered.take(numbers):
             self.client.nbytes -= nbytes * len(part)
-        for ranges in self.numbers, self.waiting, self.running:
-            ranges.take(numbers)
+        if len(self.numbers) < len(self.waiting) + len(self.running) + len(self.answered):
+            self.waiting.take(numbers)
+            self.running.take(numbers)
 
 
 @dataclass(slots=True, eq=False)

@@ -118,17 +118,19 @@ def _reseed(generator: Any, bits: bytes) -> None:
 
 
 def get_globals() -> list[Any]:
-    """The states of `random`, numpy and torch if it is imported, in a form for a checkpoint."""
+    """The states of `random`, numpy and, if it is imported, torch."""
     torch = sys.modules.get("torch")
-    numpy: Any = np.random.get_state()
-    plain = [numpy[0], numpy[1].tolist(), *numpy[2:]]
-    return [random.getstate(), plain, torch.get_rng_state() if torch else None]
+    return [
+        random.getstate(),
+        np.random.get_state(legacy=False),
+        torch.get_rng_state() if torch else None,
+    ]
 
 
 def set_globals(states: Sequence[Any]) -> None:
     (version, words, gauss), numpy, tensor = states
     random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(numpy))
+    np.random.set_state(numpy)
     if tensor is not None:
         sys.modules["torch"].set_rng_state(tensor.cpu())
 

@@ -62,7 +62,7 @@ class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
     step: Positive = 1
 
     def __post_init__(self) -> None:
-        if self.first + self.count * self.step >= 2**64:
+        if self.first + (self.count - 1) * self.step >= 2**64 - 1:
             raise ValueError("batch numbers end at 2**64")
 
     @classmethod

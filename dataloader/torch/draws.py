@@ -77,7 +77,7 @@ class Draws:
 
     def _rewind(self) -> None:
         assert self._random
-        self._random.set_generators(self._generators)
+        self._random.rewind(self._generators)
         self._use(iter(self._sampler), 0)
 
     def _replay(self) -> None:

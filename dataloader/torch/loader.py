@@ -107,7 +107,7 @@ class DataLoader(data.DataLoader[T_co]):
         return saved.snapshot(saved.generators(self))
 
     def _rewind(self, progress: Progress) -> None:
-        progress.set_generators(saved.generators(self))
+        progress.rewind(saved.generators(self))
         if progress.sampler is not None:
             next(filter(saved.is_stateful, saved.samplers(self))).load_state_dict(progress.sampler)
 
@@ -118,7 +118,7 @@ class DataLoader(data.DataLoader[T_co]):
             if self.persistent_workers and progress.epoch >= 0:  # they would have drawn no new seed
                 self._iterator = kept = keeping_generators(self._get_iterator)
                 kept.place, kept._base_seed = Place(progress), progress.seed
-            progress.set_generators(saved.generators(self), globals_too=False)
+            progress.rewind_owned(saved.generators(self))
             return self._begin()
         if not self.num_workers and isinstance(self.dataset, data.IterableDataset):
             return self._begin(progress)  # it goes on drawing from the trainer's generators
@@ -201,7 +201,7 @@ class _Resumed(Giver):
         owned = saved.generators(self._loader)
         if self._undo:
             before, place = self._undo
-            before.set_generators(owned)
+            before.rewind(owned)
             if self._first is not None and place:
                 self._first.place = place
         self._undo = saved.snapshot(owned), getattr(self._first, "place", None)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import msgspec
+import numpy as np
 import torch
 
 from dataloader.data.context import get_globals, set_globals
@@ -15,7 +17,7 @@ VERSION = 1
 
 @dataclass
 class Progress:
-    """All of it is plain data or tensors, which `torch.load` accepts by default."""
+    """It is saved as plain data and tensors, which `torch.load` accepts by default."""
 
     globals: list[Any]  # the global generators, before the epoch was started
     generators: list[torch.Tensor]  # the loader's and its samplers', likewise
@@ -55,17 +57,22 @@ class Progress:
         after.turns[slot], after.states[slot] = number + 1, state
         return after
 
-    def set_generators(self, owned: Sequence[torch.Generator], globals_too: bool = True) -> None:
-        """Put them back as they were before the epoch was started."""
-        if globals_too:
-            set_globals(self.globals)
+    def rewind(self, owned: Sequence[torch.Generator]) -> None:
+        """Put these generators and the global ones back as they were before the epoch."""
+        set_globals(self.globals)
+        self.rewind_owned(owned)
+
+    def rewind_owned(self, owned: Sequence[torch.Generator]) -> None:
         for generator, state in zip(owned, self.generators, strict=True):
             generator.set_state(state.cpu())
 
     def save(self, identity: dict[str, Any]) -> dict[str, Any]:
-        random_state = {"globals": self.globals}  # never changed, and slow to copy
-        rest = copy.deepcopy({k: v for k, v in vars(self).items() if k not in random_state})
-        return {"version": VERSION, "identity": identity, **random_state, **rest}
+        plain = {  # these are never changed, and are slow to copy
+            "globals": _plain(self.globals),
+            "starts": [states and _plain(states) for states in self.starts],
+        }
+        rest = copy.deepcopy({k: v for k, v in vars(self).items() if k not in plain})
+        return {"version": VERSION, "identity": identity, **plain, **rest}
 
     @classmethod
     def load(cls, state: Mapping[str, Any], identity: dict[str, Any]) -> "Progress":
@@ -85,6 +92,16 @@ class Progress:
                     "build it as the first one was built"
                 )
         return cls(**{name: copy.deepcopy(state[name]) for name in names})
+
+
+def _plain(states: Sequence[Any]) -> list[Any]:
+    """The global generators' states without numpy's arrays, which `torch.load` refuses."""
+    python, numpy, tensor = states
+    numpy = msgspec.to_builtins(numpy, enc_hook=np.ndarray.tolist)
+    if isinstance(numpy, dict) and numpy["bit_generator"] == "MT19937":  # as numpy's legacy tuple
+        key, position = numpy["state"]["key"], numpy["state"]["pos"]
+        numpy = ["MT19937", key, position, numpy["has_gauss"], numpy["gauss"]]
+    return [python, numpy, tensor]
 
 
 def is_stateful(value: object) -> bool:

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from dataloader.coordinator.ranges import Ranges
+from dataloader.plan.shares import Share, Span
 
 
 def expanded(entries):
@@ -50,3 +51,19 @@ def test_a_window_that_slides_stays_one_range():
         ranges.add(range(start + 100, start + 110), None)
         ranges.take(range(start, start + 10))
     assert list(ranges) == [(range(1000, 1100), None)]
+
+
+def test_a_range_that_fills_a_gap_joins_both_sides():
+    ranges = Ranges()
+    for numbers in range(5), range(8, 12), range(5, 8):
+        ranges.add(numbers, None)
+    assert list(ranges) == [(range(12), None)]
+
+
+def test_the_last_batches_that_can_be_named_can_be_split():
+    span, ranges = Span(Share(0), 2**64 - 8, 3, 2), Ranges()
+    ranges.add(span.numbers, None)
+    ranges.take(span.numbers[1:2])
+    found = ranges.find(range(span.first, 2**64, 4))
+    assert [Span.of(span.share, part).first for part, _ in found] == [2**64 - 8, 2**64 - 4]
+    assert Span.of(span.share, span.numbers[::2]).count == 2

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dataloader as dl
+from dataloader.datasets import Arrays
 from tests.support import digests
 
 
@@ -101,6 +102,12 @@ def test_the_trainers_generators_are_untouched(source):
         seen = trainer_draws(batch for batch in loader)
     assert seen == trainer_draws(range(len(seen)))
     assert transform.owned[2].getstate() == owned
+
+
+def test_numpys_global_generator_may_be_of_another_kind(bit_generator):
+    expected = np.random.RandomState(type(bit_generator)(1)).random(3).tolist()
+    with dl.Loader(Arrays(x=np.arange(12)).cache(), 4, workers=0) as loader:
+        assert [np.random.random() for _ in loader] == expected
 
 
 def test_rng_is_one_generator_for_the_whole_batch():

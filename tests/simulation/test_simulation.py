@@ -11,7 +11,7 @@ from dataloader.coordinator.credits import CreditTable
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.state import Coordinator
 from dataloader.coordinator.tracker import Tracker
-from dataloader.plan.shares import Position, Span, Steps
+from dataloader.plan.shares import Position, Share, Span, Steps
 from dataloader.transport.parcels import Parcel
 from tests.simulation.simulator import (
     KINDS,
@@ -103,7 +103,7 @@ def test_a_step_back_gets_fresh_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (4, 1), (8, 3)])
+@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (3, 1), (4, 1), (8, 3)])
 def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind, lanes, ranks):
     world = World(Source(kind, [4096] * 8, 2, lanes), 2, work=0.0001, checked=False)
     client, *_ = [
@@ -114,6 +114,13 @@ def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind
     entries = [*credits.waiting, *credits.running, *credits.answered]
     assert len(list(credits.numbers)) == 1
     assert len(entries) <= len(credits.numbers) / 16
+
+
+def test_a_lanes_run_is_spent_as_one_range():
+    queue, share = Queue(), Share(0)
+    queue.want({share: range(90)})
+    ask = queue.want({share: [number for number in range(90) if number % 3]})
+    assert [span.numbers for span in ask.spent] == [range(0, 90, 3)]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -243,6 +243,15 @@ def test_resume_at_every_kind_of_position(kind, workers, persistent):
             assert got == seen[done:]
 
 
+@pytest.mark.usefixtures("bit_generator")
+def test_resume_with_another_kind_of_numpy_generator():
+    batches = iter(loader := seeded(Stream(10), num_workers=0))
+    next(batches)
+    state, rest = stored(loader.state_dict()), rows(batches)
+    loader.load_state_dict(state)
+    assert rows(loader) == rest
+
+
 def test_resume_reads_no_skipped_sample_at_any_worker_count(tmp_path):
     loader = DataLoader(Noisy(), 2, shuffle=True, num_workers=2)
     batches = iter(loader)
