@@ -100,6 +100,13 @@ def test_prefetching_crosses_the_epoch_boundary(tmp_path):
         assert gate.waiting() in descendants("worker")
 
 
+def test_a_short_prefetch_lets_a_dataset_wait_for_the_trainer(tmp_path):
+    gate = Gate(tmp_path, 301)
+    with dl.Loader(Numbers(400, hook=gate), 1, workers=1, prefetch=4) as loader:
+        assert labels(itertools.islice(loader, 301)) == list(range(301))
+        gate.open()
+
+
 def test_repeat_has_no_short_batch():
     with dl.Loader(Numbers(7), 5, shuffle=True, repeat=True, workers=2) as loader:
         seen = labels(itertools.islice(loader, 3)) + labels(itertools.islice(loader, 4))

@@ -336,9 +336,9 @@ def test_a_stream_that_cannot_be_replayed_is_an_error(tmp_path):
                 gate([taken.value])
                 yield taken.value
 
-    batches = iter(DataLoader(Consumed(), None, num_workers=1, prefetch_factor=2))
-    assert list(itertools.islice(batches, 3)) == [1, 2, 3]
-    assert next(batches) == 4
+    # With more prefetching, the fourth could be in one run with the fifth, and wait for it.
+    batches = iter(DataLoader(Consumed(), None, num_workers=1, prefetch_factor=1))
+    assert list(itertools.islice(batches, 4)) == [1, 2, 3, 4]
     gate.waiting().kill()
     with pytest.raises(RuntimeError, match=r"worker 0 had to read Consumed again.*different"):
         list(batches)
