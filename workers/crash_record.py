@@ -15,7 +15,7 @@ import msgspec
 
 from dataloader.data.failure import printable
 from dataloader.plan.shares import Span
-from dataloader.transport.shm.memory import anonymous_file
+from dataloader.transport.shm.memory import MemoryFile
 
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
 # A stack is shown only up to these files, because its outer frames are all our own.
@@ -31,7 +31,8 @@ _SIZE = _DISMISSED + 1  # a stack follows, if one is dumped
 
 class CrashRecord:
     def __init__(self, passed: Any = None) -> None:
-        self._fd = passed.detach() if passed else anonymous_file("crash-record")
+        self._file = MemoryFile(passed.detach() if passed else "crash-record")
+        self._fd = self._file.fd
         if not passed:
             os.write(self._fd, bytes(_SIZE))
         self._page = mmap.mmap(self._fd, _SIZE)
@@ -105,7 +106,7 @@ class CrashRecord:
 
     def close(self) -> None:
         self._page.close()
-        os.close(self._fd)
+        self._file.close()
 
 
 def _text(data: bytes) -> str:

@@ -11,7 +11,7 @@ from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import ABSENCE, Link
 from dataloader.transport.shm.channel import dial
-from dataloader.transport.shm.memory import anonymous_file
+from dataloader.transport.shm.memory import MemoryFile
 
 
 def is_local(address: Address, settings: m.Settings) -> bool:
@@ -40,20 +40,19 @@ def _share(address: Address, settings: m.Settings) -> FrozenPipeline | None:
         raise ServiceError(f"cannot join {address.text}: {error}") from error
     for fd in fds:
         os.set_inheritable(fd, False)
-    return FrozenPipeline(fds[0]) if fds else None
+    return FrozenPipeline(MemoryFile(fds[0])) if fds else None
 
 
 def _copy(address: Address, greet: m.Greet) -> FrozenPipeline | None:
-    fd, offset = anonymous_file("pipeline"), 0
-    with closing(Link(address)) as link, open(fd, "wb", closefd=False) as file:
+    memory, offset = MemoryFile("pipeline"), 0
+    with closing(Link(address)) as link, open(memory.fd, "wb", closefd=False) as file:
         while True:
             chunk: m.Fetched = link.ask(m.Fetch(offset), m.Fetched, ABSENCE)
             if chunk.coordinator != greet.coordinator:
-                os.close(fd)
                 return None
             file.seek(chunk.offset)
             file.write(chunk.data)
             if chunk.next is None:
                 break
             offset = chunk.next
-    return FrozenPipeline(fd)
+    return FrozenPipeline(memory)

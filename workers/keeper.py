@@ -21,6 +21,7 @@ from dataloader.coordinator.state import OWN_POOL
 from dataloader.errors import Error
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.transport.address import Address
+from dataloader.transport.shm.memory import MemoryFile
 from dataloader.workers import system
 from dataloader.workers.pool import Pool
 from dataloader.workers.supervisor import Child, Forked, Supervisor
@@ -110,7 +111,7 @@ def main() -> None:
     system.name_process("keeper")
     system.adopt_orphans()
     system.allow_many_files()
-    pipeline = FrozenPipeline(int(frozen))
+    pipeline = FrozenPipeline(MemoryFile(int(frozen)))
     Keeper(Address.parse(text, key_file), pipeline, int(lifeline), int(claim)).run(int(owner))
     os._exit(0)  # the owner is waiting, and there is nothing to tidy
 

@@ -24,7 +24,7 @@ from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import POLLIN, Link, wait
 from dataloader.transport.host import ONE_THREAD, worker_count
-from dataloader.transport.shm.memory import anonymous_file
+from dataloader.transport.shm.memory import MemoryFile
 from dataloader.transport.tcp.keys import KeyPath
 from dataloader.transport.tcp.ports import Port
 
@@ -50,10 +50,9 @@ class PoolActor:
         The pool is a process of its own, since it forks and handles signals.
         """
         lifeline, theirs = socket.socketpair()
-        with lifeline, theirs, open(anonymous_file("key"), "w+b") as key:
-            key.write(invitation.key)
-            key.seek(0)
-            fds = key.fileno(), theirs.fileno()
+        with lifeline, theirs, closing(MemoryFile("key")) as key:
+            os.pwrite(key.fd, invitation.key, 0)
+            fds = key.fd, theirs.fileno()
             arguments = map(str, (invitation.address, invitation.name, size, *fds))
             code = subprocess.call(
                 [sys.executable, "-uPm", "dataloader.workers.ray_pool", *arguments],

@@ -8,7 +8,6 @@ import marshal
 import mmap
 import os
 import sys
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +29,7 @@ from dataloader.plan.spec import Spec
 from dataloader.transport import pickling
 from dataloader.transport.host import usable_memory
 from dataloader.transport.messages import Settings, log
-from dataloader.transport.shm.memory import address_of, aligned, map_file, reserve
+from dataloader.transport.shm.memory import MemoryFile, address_of, aligned, map_file, reserve
 
 SHARED_FROM = 64 << 10
 CHUNK_BYTES = 8 << 20
@@ -49,12 +48,11 @@ class Contents(msgspec.Struct):
 
 
 class FrozenPipeline:
-    """It owns `fd`. The contents are at the file's end, followed by their length."""
+    """It owns `file`. The contents are at its end, followed by their length."""
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._close = weakref.finalize(self, os.close, fd)
-        self._close.atexit = False
+    def __init__(self, file: MemoryFile) -> None:
+        self._file = file
+        self.fd = fd = file.fd
         end = os.fstat(fd).st_size - 8
         length = int.from_bytes(os.pread(fd, 8, end))
         self._contents = msgspec.msgpack.decode(os.pread(fd, length, end - length), type=Contents)
@@ -88,15 +86,15 @@ class FrozenPipeline:
             _files(pipeline),
             store,
         )
-        fd = reserve("pipeline", size)
-        with open(fd, "wb", closefd=False) as file:
+        memory = reserve("pipeline", size)
+        with open(memory.fd, "wb", closefd=False) as file:
             for name, part in pickled.items():
                 for (start, _), data in zip(places[name], part, strict=True):
                     file.seek(start)
                     file.write(data)
             file.seek(store[1])
             file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
-        return cls(fd)
+        return cls(memory)
 
     def chunk(self, offset: int) -> tuple[bytes, int | None]:
         """The bytes at `offset`, and where the next ones are. The store is left out."""
@@ -126,7 +124,7 @@ class FrozenPipeline:
         return value, generators
 
     def close(self) -> None:
-        self._close()
+        self._file.close()
 
     def store(self) -> SharedStore:
         """The memory of `dataset.cache()`, which unlike the parts is shared."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dataloader.plan.shares import Share
 from dataloader.transport.messages import MAX_CREDITS
-from dataloader.transport.shm.memory import anonymous_file
+from dataloader.transport.shm.memory import MemoryFile
 
 NOTE = 64 << 10
 REGION = NOTE + 8 * MAX_CREDITS
@@ -29,7 +29,8 @@ class Request(NamedTuple):
 class Requests:
     def __init__(self, workers: int, passed: Any = None) -> None:
         self._workers = workers
-        self._fd = passed.detach() if passed else anonymous_file("requests")
+        self._file = MemoryFile(passed.detach() if passed else "requests")
+        self._fd = self._file.fd
         self._freed = self.end = workers * REGION
 
     def __reduce__(self) -> Any:
@@ -74,4 +75,4 @@ class Requests:
             self._freed += FREED_BY
 
     def close(self) -> None:
-        os.close(self._fd)
+        self._file.close()

@@ -90,10 +90,11 @@ def test_a_dataset_may_start_processes_of_its_own():
 
 def test_many_first_batches_and_forgotten_loaders_leak_nothing():
     me = psutil.Process()
+    before = me.num_fds()
     with dl.Loader(Numbers(64, 10_000), 2, workers=2) as loader:
         assert [next(iter(loader)).epoch for _ in range(500)] == list(range(500))
         assert len(descendants()) == 5
-        assert me.num_fds() < 150
+        assert me.num_fds() < before + 50
     before = me.num_fds()
     for _ in range(3):
         assert len(list(dl.Loader(Numbers(4), 2, workers=1))) == 2

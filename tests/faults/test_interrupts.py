@@ -8,7 +8,7 @@ import pytest
 
 import dataloader as dl
 from tests.support import Gate, Numbers, Shards, descendants, digest, gone, noisy, script
-from tests.support.interrupts import Interrupter, at_every_line
+from tests.support.interrupts import Interrupter, at_every_line, memory_files
 
 
 class Live(Shards):
@@ -83,6 +83,15 @@ def test_runs_keep_their_bytes_when_every_next_is_interrupted_somewhere(ordered)
                 if len(kept) % 61 == 0:
                     interrupter = Interrupter()
     assert (kept if ordered else sorted(kept)) == list(range(1500))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_interrupted_start_strands_no_copy_of_the_dataset(workers):
+    before = memory_files()
+    with dl.Loader(Numbers(8), 4, workers=workers, timeout=60) as loader:
+        at_every_line(next, iter(loader))
+        assert memory_files() - before or workers
+    assert memory_files() <= before
 
 
 def test_a_live_source_with_workers_loses_nothing():

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from dataloader.torch import DataLoader
 from tests.support import script
-from tests.support.interrupts import at_every_line
+from tests.support.interrupts import at_every_line, memory_files
 
 
 class Squares(data.Dataset):
@@ -54,6 +54,7 @@ def test_next_and_state_dict_can_be_interrupted_at_every_line(job, workers):
 
     stock = build(data.DataLoader)
     expected = [listed(stock), listed(stock)]
+    before = memory_files()
     loader, seen, got = build(DataLoader), set(), []
     batches = iter(loader)
     while (batch := at_every_line(next, batches, None, seen=seen)) is not None:
@@ -69,6 +70,8 @@ def test_next_and_state_dict_can_be_interrupted_at_every_line(job, workers):
     while (batch := at_every_line(next, batches, None)) is not None:
         got.append(batch.tolist())
     assert got == expected[0]
+    del loader, resumed, batches
+    assert memory_files() <= before
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,7 +1,9 @@
 """Raising KeyboardInterrupt at chosen lines, as Ctrl-C could."""
 
 import gc
+import os
 import sys
+from pathlib import Path
 
 from tests.support import ROOT
 
@@ -52,3 +54,10 @@ def at_every_line(function, *arguments, after_each=lambda: None, seen=None):
     if seen is not None:
         seen |= interrupter.functions()
     return outcome[1]
+
+
+def memory_files():
+    """The inodes of our memory files that this process has open and no collection would close."""
+    gc.collect()
+    paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return {path.stat().st_ino for path in paths if "memfd:dataloader" in os.readlink(path)}

@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 
 import numpy as np
 
@@ -59,33 +60,46 @@ def private_copy(data: memoryview) -> tuple[Array, int]:
     return spare, start
 
 
-def anonymous_file(purpose: str) -> int:
+class MemoryFile:
+    """A new file, given its purpose, or one that another process passed, given its descriptor.
+
+    It closes when it is dropped, so an error or an interrupt while it is filled strands no memory.
+    """
+
+    def __init__(self, source: str | int) -> None:
+        self.close = weakref.finalize(self, os.close, fd := _descriptor(source))
+        self.fd, self.close.atexit = fd, False
+
+
+def _descriptor(source: str | int) -> int:
+    if isinstance(source, int):
+        return source
     if sys.platform == "linux":
-        return os.memfd_create(f"dataloader-{purpose}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        return os.memfd_create(f"dataloader-{source}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     else:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
 
 
-def reserve(purpose: str, size: int) -> int:
+def reserve(purpose: str, size: int) -> MemoryFile:
     """A file whose pages exist, so that a shortage is an error now and not SIGBUS later."""
-    fd = -1
+    file = None
     try:
         if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # the kernel would try, and kill
             raise OSError(errno.ENOMEM, "this host has less memory than that")
-        fd = anonymous_file(purpose)
-        os.ftruncate(fd, size)
+        file = MemoryFile(purpose)
+        os.ftruncate(file.fd, size)
         if sys.platform == "linux":
-            _ask_for_huge_pages(fd, size)
-            os.posix_fallocate(fd, 0, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            _ask_for_huge_pages(file.fd, size)
+            os.posix_fallocate(file.fd, 0, size)
+            fcntl.fcntl(file.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     except (OSError, ServiceError) as error:
-        if fd >= 0:
-            os.close(fd)
+        if file:
+            file.close()  # now, since the error's traceback holds it
         if isinstance(error, OSError):
             raise _shortage(size, error) from error
         raise
-    return fd
+    return file
 
 
 def _ask_for_huge_pages(fd: int, size: int) -> None:

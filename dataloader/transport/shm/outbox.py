@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import os
 import time
 
 import numpy as np
@@ -27,11 +26,11 @@ class Slab:
         # Four sizes per doubling, so that batches of nearly one size fit each other's slabs.
         size = memory.aligned(need, max(mmap.PAGESIZE, 1 << max(0, need.bit_length() - 3)))
         self.id, self.new, self.freed = next(self._ids), True, 0.0
-        self.fd = memory.reserve("slab", size)
+        self.file = memory.reserve("slab", size)
         try:
-            self.buffer: Array = np.frombuffer(memory.map_shared(self.fd), np.uint8)
+            self.buffer: Array = np.frombuffer(memory.map_shared(self.file.fd), np.uint8)
         except ServiceError:
-            os.close(self.fd)
+            self.file.close()
             raise
 
 
@@ -71,7 +70,7 @@ class Outbox:
     ) -> None:
         self._lent[slab.id] = slab
         delivery = Delivery(slab.id, slab.new, span, parts, used, clients)
-        self.channel.send(delivery, slab.fd if slab.new else None)
+        self.channel.send(delivery, slab.file.fd if slab.new else None)
         slab.new = False
 
     def collect(self) -> None:
@@ -82,11 +81,11 @@ class Outbox:
 
     def _discard(self, slab: Slab) -> None:
         self._free.remove(slab)
-        os.close(slab.fd)
+        slab.file.close()
         if not slab.new:
             self.channel.send(Release(slab.id))
 
     def close(self) -> None:
         self.channel.close()
         for slab in [*self._free, *self._lent.values()]:
-            os.close(slab.fd)
+            slab.file.close()
