@@ -125,7 +125,9 @@ class WorkerLoop:
         slabs: list[Slab] = []
 
         def grow(size: int) -> Array:
+            began = time.monotonic()
             slabs.append(first.take(size))
+            done.allocating += time.monotonic() - began
             return slabs[-1].buffer
 
         # The second largest, so that one giant batch does not make the next slabs giant too.
@@ -147,6 +149,7 @@ class WorkerLoop:
                 first.deliver(slabs.pop(), made, arena.parts, arena.used, outboxes[first])
                 done.made += count
                 done.nbytes += len(arena.buffer)
+                done.filled += arena.used
         except ServiceError as error:  # there is no memory for a slab, which is no sample's fault
             done.failure = Failure(str(error), service=True)
         for slab in slabs:

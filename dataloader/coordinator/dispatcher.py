@@ -54,14 +54,18 @@ class Dispatcher:
 
     def _take_turn(self, client: Client) -> bool:
         """Start the next runs of the client's earliest epoch. True if it may have more."""
-        waiting = [credits for credits in client.credits.values() if credits.waiting]
-        first = [credits for credits in waiting if credits.share.epoch == waiting[0].share.epoch]
-        return any([self._serve(credits) for credits in first])  # noqa: C419 (all are served)
+        waiting = (share.epoch for share, credits in client.credits.items() if credits.waiting)
+        if (epoch := next(waiting, None)) is None:
+            return False
+        shares = [credits for share, credits in client.credits.items() if share.epoch == epoch]
+        most = -(-client.pace.renewal // len(shares))  # a renewal is for all of them together
+        served = [self._serve(credits, most) for credits in shares if credits.waiting]
+        return any(served)
 
-    def _serve(self, credits: Credits) -> bool:
+    def _serve(self, credits: Credits, most: int) -> bool:
         """True unless these credits must wait for their client, or for a need."""
         client, share = credits.client, credits.share
-        if (limit := min(self._table.allowance(credits), client.pace.renewal)) < 1:
+        if (limit := min(self._table.allowance(credits), most)) < 1:
             return False
         numbers = credits.waiting.first()[:limit]
         if share.epoch in self._registry.lost_epochs:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from statistics import median_low
 
 from dataloader.coordinator.records import Client
 from dataloader.transport.messages import MAX_CREDITS, Done, Pace
@@ -9,6 +10,10 @@ from dataloader.transport.messages import MAX_CREDITS, Done, Pace
 # Chosen on the benchmark's small workload: a task's messages cost about 1 ms of CPU in all.
 RUN_SECONDS = 0.03
 RUN_BYTES = 48 << 20
+# A renewal that is spread over several affinities becomes a run for each, so it may be larger than
+# one run. On the benchmark's torch-large that gains 10%. It takes more memory, so it is only for a
+# trainer that is waiting or quick.
+SPREAD_BYTES = 2 * RUN_BYTES
 MAX_RUN = 64
 # Longer runs take more memory, so they are only for a trainer whose own step is shorter than this.
 QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256
@@ -28,6 +33,9 @@ class Costs:
         self.seconds = self.reading = 0.0  # per batch, smoothed
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
+        # What a run's length is chosen from must not depend on that length, or it never settles.
+        # So these leave out the unfilled part of a slab, and the time that a new slab takes.
+        self._filled: deque[int] = deque(maxlen=8)
         self._times: deque[float] = deque(maxlen=15)
         self._durations: deque[float] = deque([0], maxlen=16)
 
@@ -35,11 +43,12 @@ class Costs:
         self._durations.append(done.seconds)
         if done.made:
             weight = 0.25 if self._sizes else 1
-            self._times.append(done.seconds / done.made)
+            self._times.append(max(0, done.seconds - done.allocating) / done.made)
             self.seconds = sorted(self._times)[len(self._times) // 2]
             self.reading += weight * (done.reading / done.made - self.reading)
             self._sizes.append(max(1, done.nbytes // done.made))
             self.nbytes = max(self._sizes)
+            self._filled.append(max(1, done.filled // done.made))
         elif done.scanned and not self._sizes:
             self.reading = done.seconds
 
@@ -59,9 +68,10 @@ class Costs:
         spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1
         runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
         renewals = max(MIN_RENEWALS, -(-runs // spread))
-        # The median, since a short run in a long run's slab makes its batches look large.
-        fitting = RUN_BYTES // sorted(self._sizes or [1])[max(0, len(self._sizes) - 1) // 2]
-        count = min(run * spread, earned, fitting)
+        budget = SPREAD_BYTES if eager and spread > 1 else RUN_BYTES
+        # Taken batches count against the byte bound until the next renewal, so several must fit.
+        budget = min(budget, client.hello.prefetch_bytes // MIN_RENEWALS)
+        count = min(run * spread, earned, budget // median_low(self._filled or [1]))
         count = min(count, (client.hello.prefetch or MAX_CREDITS) // renewals)
         # A change of length makes workers change their slabs, so small ones are not followed.
         steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2

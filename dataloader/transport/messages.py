@@ -200,6 +200,8 @@ class Done(ToCoordinator):
     stages: dict[Name, Seconds] = {}
     slowest: SlowBatch | None = None
     memory: Count = 0  # the worker's own, if measured
+    filled: Count = 0  # the part of `nbytes` that the batches took; a reused slab may be larger
+    allocating: Seconds = 0  # the part of `seconds` that was spent getting slabs
 
 
 # Clients

@@ -284,7 +284,7 @@ class Worker(Peer):
             done.made, done.failure = task.order.span.count, failure
             if failure or world.rng.random() < 0.05:  # a run may stop early
                 done.made = world.rng.randrange(done.made) + (not failure)
-            done.nbytes = done.made * BATCH_BYTES
+            done.nbytes = done.filled = done.made * BATCH_BYTES
             self._deliver(task.order, task.recipients, done)
         self.send(done)
         self.span, self.doing = None, ""

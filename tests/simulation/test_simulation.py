@@ -14,6 +14,7 @@ from dataloader.coordinator.tracker import Tracker
 from dataloader.plan.shares import Position, Share, Span, Steps
 from dataloader.transport.parcels import Parcel
 from tests.simulation.simulator import (
+    BATCH_BYTES,
     KINDS,
     TASK_TIMEOUT,
     Source,
@@ -250,3 +251,12 @@ def test_runs_lengthen_sooner_for_a_trainer_that_is_kept_waiting():
         return client.protocol.pace.renewal
 
     assert renewal(work=0.003, step=0.001) >= 4 * renewal(work=0.003, step=0.01)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batches", [16, 64])
+def test_a_small_byte_bound_does_not_keep_a_slow_trainer_waiting(kind, batches):
+    world = World(large(kind), 2, work=0.001, checked=False)
+    client = world.join(Trainer(1 << 30, prefetch_bytes=batches * BATCH_BYTES, step_seconds=0.002))
+    world.run(lambda: client.taken == 2000)
+    assert world.now < 1.05 * 2000 * 0.002

@@ -123,6 +123,7 @@ def absurd_message(rng, peers, tasks):
     task = rng.choice([integer(), *tasks[-3:]])
     unreachable = dict.fromkeys(rng.sample(peers, rng.randint(0, 1)), "")
     done = m.Done(task, count(), count(), *seconds, maybe(FAILURE), maybe(scanned), unreachable)
+    done.filled, done.allocating = count(), rng.choice(seconds)
     return rng.choice(
         [
             m.ClientHello("", huge, maybe(huge), huge, spans(), [(c, count()) for c in spans()]),
