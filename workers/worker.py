@@ -125,9 +125,7 @@ class WorkerLoop:
         slabs: list[Slab] = []
 
         def grow(size: int) -> Array:
-            began = time.monotonic()
-            slabs.append(first.take(size))
-            done.allocating += time.monotonic() - began
+            slabs.append(_take(first, size, done))
             return slabs[-1].buffer
 
         # The second largest, so that one giant batch does not make the next slabs giant too.
@@ -136,6 +134,7 @@ class WorkerLoop:
         if expected:
             with suppress(ServiceError):  # this is only a guess, and less may do
                 arena = Arena(grow(expected * (span.count - done.made)), grow)
+            self._maker.watch.lap("sending")
         arena.compact = self._wasteful and self._outboxes.get(self._gateway) in outboxes
         try:
             if count := self._fill(arena, task, done):
@@ -143,7 +142,7 @@ class WorkerLoop:
                 made = Span.of(span.share, span.numbers[done.made : done.made + count])
                 # Each client gets bytes of its own, copied before the first can change them.
                 for outbox in others:
-                    copy = outbox.take(arena.used)
+                    copy = _take(outbox, arena.used, done)
                     copy.buffer[: arena.used] = arena.buffer[: arena.used]
                     outbox.deliver(copy, made, arena.parts, arena.used, outboxes[outbox])
                 first.deliver(slabs.pop(), made, arena.parts, arena.used, outboxes[first])
@@ -212,6 +211,13 @@ def run_worker(
         record.note(str(error))  # for its pool to pass on
         raise SystemExit(1) from error
     WorkerLoop(maker, record, link, hello, gateway).run()
+
+
+def _take(outbox: Outbox, size: int, done: m.Done) -> Slab:
+    began = time.monotonic()
+    slab = outbox.take(size)
+    done.allocating += time.monotonic() - began
+    return slab
 
 
 @cache

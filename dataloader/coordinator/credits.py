@@ -81,9 +81,9 @@ class CreditTable:
     def review(self, client: Client, announce: bool = False) -> None:
         """Something has changed for the client: set its pace anew, and give it a turn."""
         if self.clients.get(client.id) is client:
-            pace = self._costs.pace(client, self._registry.expected(), len(self.clients))
+            workers = self._registry.expected()
+            pace, client.cramped = self._costs.pace(client, workers, len(self.clients))
             pace.staffing = self._registry.staffing()
-            client.cramped = client.hello.prefetch_bytes < self._costs.nbytes * pace.window // 2
             if announce or pace != client.pace:
                 client.pace = pace
                 self._send(client.id, pace)

@@ -22,7 +22,6 @@ MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share. One that uses up all that is made has little to waste.
 SPENT_PER_RUN, SPENT_PER_EAGER_RUN = 16, 2
-STARVED = 0.25  # the share of its time that a trainer waits
 MIN_PATIENCE = 1.0
 PATIENCE_FACTOR = 8
 
@@ -56,9 +55,10 @@ class Costs:
         """How long a task may take before it is also given to another worker."""
         return max(MIN_PATIENCE, PATIENCE_FACTOR * max(self._durations))
 
-    def pace(self, client: Client, workers: int, clients: int) -> Pace:
+    def pace(self, client: Client, workers: int, clients: int) -> tuple[Pace, bool]:
+        """The client's pace, and whether its byte bound is too small for the best one."""
         quick = 0 < client.elapsed - client.waited < client.spent * QUICK_STEP
-        eager = quick or client.waited > STARVED * client.elapsed
+        eager = quick or client.starved
         if client.sharing:  # a run that a fellow asks for too late is made twice
             quick = eager = False
         run = min(MAX_QUICK_RUN if quick else MAX_RUN, int(RUN_SECONDS / (self.seconds or 1)))
@@ -69,12 +69,14 @@ class Costs:
         runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
         renewals = max(MIN_RENEWALS, -(-runs // spread))
         budget = SPREAD_BYTES if eager and spread > 1 else RUN_BYTES
+        size, bound = median_low(self._filled or [1]), client.hello.prefetch_bytes
+        best = min(run * spread, earned, budget // size)
+        best = min(best, (client.hello.prefetch or MAX_CREDITS) // renewals)
         # Taken batches count against the byte bound until the next renewal, so several must fit.
-        budget = min(budget, client.hello.prefetch_bytes // MIN_RENEWALS)
-        count = min(run * spread, earned, budget // median_low(self._filled or [1]))
-        count = min(count, (client.hello.prefetch or MAX_CREDITS) // renewals)
+        fitting = max(1, bound // MIN_RENEWALS // size)
+        count = min(best, fitting)
         # A change of length makes workers change their slabs, so small ones are not followed.
         steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2
         count = client.pace.renewal if steady else 1 << (max(1, count).bit_length() - 1)
         window = client.hello.prefetch or min(MAX_CREDITS, max(count * renewals, runs))
-        return Pace(min(count, window), window)
+        return Pace(min(count, window), window), fitting < best or bound < self.nbytes * window // 2

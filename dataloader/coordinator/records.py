@@ -9,9 +9,10 @@ from dataloader.coordinator.ranges import Ranges
 from dataloader.plan.interface import Length
 from dataloader.plan.orders import Scan
 from dataloader.plan.shares import Share, Span
-from dataloader.transport.messages import ClientHello, Pace, Recipient
+from dataloader.transport.messages import ClientHello, Pace, Recipient, Timing
 
 ATTEMPTS = 3  # deaths on one batch before its samples are tried one by one
+STARVED = 0.25  # the share of its time that a trainer waits
 Reach = frozenset[bytes] | None  # the pools that a client can get batches from; None for all
 Send = Callable[[bytes, Any], None]
 
@@ -25,12 +26,20 @@ class Client:
     spent: int = 0
     waited: float = 0
     elapsed: float = 0
+    starved: bool = False
     cramped: bool = False  # its byte bound holds fewer batches than would keep the workers busy
     reach: Reach = None
     shares_until: int = 0  # until it has spent so many, it is in step with another client
     held: int = 0  # its credits before it last renewed them, as a client in step may still have
     told: Length | None = None  # since it last spoke; once is enough for all its credits
     pace: Pace = field(default_factory=lambda: Pace(1, 1))
+
+    def record(self, timing: Timing) -> None:
+        self.waited += timing.waited
+        self.elapsed += timing.elapsed
+        # A starved trainer gets longer runs, which make it wait less. With one threshold for both
+        # directions, it would keep crossing it.
+        self.starved = self.waited > self.elapsed * (STARVED / 2 if self.starved else STARVED)
 
     @property
     def id(self) -> bytes:

@@ -171,8 +171,7 @@ class Coordinator:
     def _time(self, client: Client, timing: m.Timing, now: float) -> None:
         self.metrics.advance(now, len(self.registry.workers))
         self.metrics.client(timing)
-        client.waited += timing.waited
-        client.elapsed += timing.elapsed
+        client.record(timing)
 
     def _tell_demand(self) -> None:
         lately = self.metrics.totals.since(self._told)

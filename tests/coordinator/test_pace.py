@@ -1,15 +1,21 @@
 """How long runs are, and how much a client is told to ask for."""
 
-import itertools
+from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import dataloader as dl
 from dataloader.coordinator.state import Coordinator
+from dataloader.execute.interface import Maker
+from dataloader.plan.orders import Order
 from dataloader.plan.shares import Share, Span
 from dataloader.torch.plan import SPEC, RequestPlan
 from dataloader.transport import messages as m
+from dataloader.transport.address import Address
+from dataloader.transport.shm.inbox import Inbox
+from dataloader.workers.crash_record import CrashRecord
+from dataloader.workers.worker import WorkerLoop
 
 MIB = 1 << 20
 STARVED, FED = m.Timing(waited=0.5, elapsed=1), m.Timing(waited=0, elapsed=1)
@@ -73,17 +79,33 @@ def test_neither_an_oversized_slab_nor_a_new_one_shortens_runs(slabs):
     assert set(service.settled(5 * MIB, 0.002, **slabs)) == {8}
 
 
-class Blank(dl.RandomDataset):
-    """Its batches are large and take no time, so only their bytes can keep a run short."""
+def test_runs_stay_long_when_they_have_only_lessened_the_wait():
+    service = DropIn(2, m.Timing(waited=0.26, elapsed=1))
+    assert set(service.settled(19 * MIB, 0.005)) == {2}
+    service.timing = m.Timing(waited=2, elapsed=10)
+    assert set(service.settled(19 * MIB, 0.005)) == {2}
+    service.timing = m.Timing(waited=0, elapsed=100)
+    assert set(service.settled(19 * MIB, 0.005)) == {1}
 
-    def size(self):
-        return 1000
 
-    def next(self, indices):
-        return {"data": dl.empty((len(indices), 16 * MIB), np.uint8)}
+class Blank(Maker):
+    def write(self, order, at, count, arena, careful=False):
+        arena.write(arena.allocate((MIB,), np.dtype(np.uint8)))
+        return 1
 
 
-def test_real_workers_report_the_bytes_that_bound_a_run():
-    with dl.Loader(Blank(), 1, workers=1) as loader:
-        for _ in itertools.islice(loader, 300):
-            assert loader._feed.protocol.pace.renewal * 16 <= 48
+def test_a_worker_tells_its_batches_from_their_slab(address):
+    sent = []
+    with closing(Inbox(Address.parse(address).new_inbox())) as inbox:
+        link, hello = SimpleNamespace(send=sent.append), m.WorkerHello(b"pool", affinity=0)
+        worker = WorkerLoop(Blank(SPEC), CrashRecord(), link, hello, "")
+        for span in Span(Share(0), 0), Span(Share(0), 1, 3), Span(Share(0), 4):
+            worker._do(m.Make(span.first, Order(span), [m.Recipient(b"client", inbox.path)]))
+            while not list(inbox.receive(1, [])):
+                pass
+            inbox.release()
+        worker._outboxes[inbox.path].close()
+    _, long, short = [message for message in sent if isinstance(message, m.Done)]
+    assert 0 < long.allocating < long.seconds
+    assert short.nbytes == long.nbytes >= 3 * MIB
+    assert short.filled == pytest.approx(MIB, rel=0.01)

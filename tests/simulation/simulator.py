@@ -273,7 +273,8 @@ class Worker(Peer):
             if not world.weather.hangs:
                 self.later(seconds, self.pool.kill, self)
         else:
-            self.later(seconds, self._finish, task, m.Done(task.task, seconds=seconds))
+            done = m.Done(task.task, seconds=seconds, stages={"next": seconds})
+            self.later(seconds, self._finish, task, done)
 
     def _finish(self, task, done):
         world = self.world

@@ -12,6 +12,7 @@ from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.state import Coordinator
 from dataloader.coordinator.tracker import Tracker
 from dataloader.plan.shares import Position, Share, Span, Steps
+from dataloader.transport import messages as m
 from dataloader.transport.parcels import Parcel
 from tests.simulation.simulator import (
     BATCH_BYTES,
@@ -260,3 +261,16 @@ def test_a_small_byte_bound_does_not_keep_a_slow_trainer_waiting(kind, batches):
     client = world.join(Trainer(1 << 30, prefetch_bytes=batches * BATCH_BYTES, step_seconds=0.002))
     world.run(lambda: client.taken == 2000)
     assert world.now < 1.05 * 2000 * 0.002
+
+
+@pytest.mark.parametrize(("kind", "workers", "batches"), [("seekable", 2, 4), ("sized", 4, 16)])
+def test_a_byte_bound_that_shortens_runs_is_named_by_the_verdict(kind, workers, batches):
+    def verdict(bound):
+        world = World(large(kind), workers, work=0.0002, checked=False)
+        client = world.join(Trainer(1 << 30, prefetch_bytes=bound, step_seconds=5e-5))
+        world.run(lambda: client.taken == 1200)
+        ((_, status), *_) = world.coordinator.handle(b"user", m.Query(), world.now)
+        return status.report.verdict
+
+    assert "raise prefetch_bytes" in verdict(batches * BATCH_BYTES)
+    assert "prefetch_bytes" not in verdict(1 << 30)
