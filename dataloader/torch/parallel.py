@@ -150,7 +150,16 @@ class Parallel(Iterator):
             passed.add(ticket.slot)
         return None
 
+    def _drop_given(self, progress: Progress) -> None:
+        """Else each search would pass every batch given since the last renewal."""
+        while self._tickets:
+            draw = next(iter(self._tickets))
+            if self._is_open(self._tickets[draw], progress):
+                break
+            del self._tickets[draw]
+
     def _prepare(self, progress: Progress) -> Step | None:
+        self._drop_given(progress)
         while service := self._service:
             if not service.alive:
                 raise RuntimeError("an iterator cannot be used in a forked process; call iter()")

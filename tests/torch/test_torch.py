@@ -440,3 +440,9 @@ def test_a_version_1_state_resumes():
     epoch = [batch.tolist() for batch in data.DataLoader(range(10), 2, True, generator=generator)]
     (loader := seeded(range(10))).load_state_dict(state)
     assert [batch.tolist() for batch in loader] == [epoch[2], epoch[4]]
+
+
+def test_finding_a_batch_does_not_pass_those_given_before():
+    batches = iter(DataLoader(range(2000), num_workers=2))
+    for number, _ in enumerate(batches):
+        assert min(batches._tickets, default=number) >= number
