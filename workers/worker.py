@@ -40,7 +40,9 @@ class WorkerLoop:
         self._outboxes: dict[str, Outbox] = {}
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
         self._wasteful = False  # the pipeline leaves intermediate arrays in its slabs
-        self._spoke = self._weighed = 0.0
+        self._spoke = 0.0
+        # One that was started for an affinity may last only a few batches, so it is weighed later.
+        self._weighed = 0.0 if hello.affinity is None else time.monotonic()
         self._memory_limit: int | None = None
         maker.note = self._note
 

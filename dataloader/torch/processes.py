@@ -1,11 +1,11 @@
 """The coordinator and the workers, started as torch starts its own: through `multiprocessing`."""
 
+import _thread
 import gc
 import math
 import multiprocessing
 import os
 import signal
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -44,12 +44,15 @@ class TorchPool(Pool):
         self._affinities = range(0)
 
     def employ(self, job: Job | None, affinities: range = range(0)) -> None:
-        """Let the present workers leave in their own time, and get ready for one per affinity."""
-        self._workers.size = 0
-        self.tend()
-        self._workers.resize()
+        """Get ready for one worker per affinity. It touches no socket, so it needs no shield."""
         self._job, self._affinities, self._workers.failures = job, affinities, 0
         self._size = self._workers.size = len(affinities)
+
+    def dismiss(self) -> None:
+        """Let the present workers leave in their own time."""
+        self.employ(None)
+        self.tend()
+        self._workers.resize()
 
     def tend(self) -> None:
         """It runs on the shield, so it starts no worker."""
@@ -65,7 +68,7 @@ class TorchPool(Pool):
             system.deferring_signals(self._workers.resize)
 
     def close(self) -> None:
-        self.employ(None)
+        self.dismiss()
         deadline = time.monotonic() + GRACE
         for child in self._workers.children:
             if process := cast(Any, child.process):
@@ -149,4 +152,4 @@ def _settle(
         tidy()
         os._exit(0)
 
-    threading.Thread(target=watch, daemon=True).start()
+    _thread.start_new_thread(watch, ())  # `Thread.start` would wait for it to get a core

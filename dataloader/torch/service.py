@@ -49,7 +49,7 @@ class PrivateService:
 
     def start_workers(self, job: Job) -> None:
         self._affinities = range(self._affinities.stop, self._affinities.stop + job.workers)
-        self._shield.call(self._pool.employ, job, self._affinities)
+        self._pool.employ(job, self._affinities)
         self._pool.start_workers()
         self.feed.greeting(None)  # last, so that the workers start while the coordinator does
 
@@ -61,18 +61,20 @@ class PrivateService:
         epoch = next(self._epochs)
         return [Share(epoch, affinity) for affinity in self._affinities]
 
-    def stop_workers(self) -> None:
-        self._shield.call_soon(partial(_stop, self._pool, self.feed))
+    def retire(self, idle: list["PrivateService"]) -> None:
+        """Dismiss the workers, and only then join the `idle`: a finaliser may not wait for it."""
+
+        def dismiss() -> None:
+            self.feed.protocol.queue.clear()
+            self._pool.dismiss()
+            idle.append(self)
+
+        self._shield.call_soon(dismiss)
 
     @property
     def alive(self) -> bool:
         """Whether it belongs to this process, and has not been closed."""
         return not self._shield.closed and self._shield.owner == os.getpid()
-
-
-def _stop(pool: processes.TorchPool, feed: ServiceFeed) -> None:
-    feed.protocol.queue.clear()
-    pool.employ(None)
 
 
 def _tend(pool: processes.TorchPool, coordinator: Supervisor) -> None:
