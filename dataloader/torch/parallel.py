@@ -70,7 +70,6 @@ class Parallel(Iterator):
         self._frontier = Frontier(progress.delivered, progress.slot, (0,) * self._slots)
         self._first_turns = list(progress.turns)
         self._ended: set[int] = set()  # the workers that have read all of an iterable dataset
-        self._all_requested = False
         self._firsts: dict[int, bytes] = {}  # a digest of each worker's first batch
         self._openings: dict[bytes, int] = {}  # those that were the epoch's first, and by whom
         # It keeps `least` requests out, and as many more as advised, up to batch number `most`.
@@ -119,7 +118,6 @@ class Parallel(Iterator):
         while draw in progress.beyond and self.draw(draw):  # these came before a checkpoint
             self._frontier = Frontier(draw := draw + 1, slot, places)
         if len(self._ended) == self._slots or (drawn := self.draw(draw)) is None:
-            self._all_requested = True
             return False
         if self._iterable:
             while (slot := slot % self._slots) in self._ended:
@@ -185,8 +183,7 @@ class Parallel(Iterator):
         return None
 
     def _look_ahead(self, progress: Progress) -> None:
-        # Workers that have their last requests, and end with the epoch, need no more news.
-        if self._service and (self._persistent_workers or not self._all_requested):
+        if self._service:
             feed, want = self._service.feed, partial(self._wanted, progress)
             if self._least < feed.protocol.room < self._most - progress.count():
                 if feed.protocol.took():
