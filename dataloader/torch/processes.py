@@ -51,8 +51,8 @@ class TorchPool(Pool):
     def dismiss(self) -> None:
         """Let the present workers leave in their own time."""
         self.employ(None)
+        self._workers.resize()  # first, so that those which have crashed are no longer an error
         self.tend()
-        self._workers.resize()
 
     def tend(self) -> None:
         """It runs on the shield, so it starts no worker."""

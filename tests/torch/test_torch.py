@@ -91,6 +91,35 @@ def test_two_iterators_at_once():
     assert [a.tolist() + b.tolist() for a, b in zip(loader, loader, strict=True)][2] == [4, 5, 4, 5]
 
 
+def test_a_late_dismissal_does_not_reach_the_next_epochs_workers():
+    loader, resume = DataLoader(range(8), num_workers=2, timeout=20), threading.Event()
+    held = [iter(loader)]
+    shield = held[0]._service._shield
+
+    def collect():  # a finaliser that runs on a shield cannot wait for the dismissal
+        shield.call_soon(lambda: resume.wait(20))
+        held.clear()
+
+    shield.call(collect)
+    following = iter(loader)
+    resume.set()
+    assert [int(batch) for batch in following] == list(range(8))
+
+
+def test_an_iterator_whose_workers_all_crashed_can_be_shut_down():
+    fuse = multiprocessing.Event()
+    loader = DataLoader(range(8), num_workers=8, worker_init_fn=lambda _: os._exit(3 * fuse.wait()))
+    iterator = iter(loader)
+    workers = [child.process for child in iterator._service._pool._workers.children]
+    fuse.set()
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [3] * 8
+    iterator._shutdown_workers()
+    loader.worker_init_fn = None
+    assert [int(batch) for batch in loader] == list(range(8))
+
+
 def test_an_exception_keeps_its_type_and_place():
     loader = DataLoader({0: 0, 2: 2}, None, sampler=range(3), num_workers=2)
     batches = iter(loader)
