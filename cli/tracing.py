@@ -48,9 +48,11 @@ class Traced(Stage):
 
 
 def traced(dataset: Dataset) -> Dataset:
+    """Stages that run in lanes see windows and not batches, so they are left as they are."""
     pipeline = unwrap(dataset)
-    stages = (Traced(s.verb, s.function, n) for n, s in enumerate(pipeline.stages, start=1))
-    return wrap(replace(pipeline, stages=tuple(stages)))
+    before, after = pipeline.stages[: pipeline.in_lanes], pipeline.stages[pipeline.in_lanes :]
+    stages = (Traced(s.verb, s.function, n) for n, s in enumerate(after, start=1))
+    return wrap(replace(pipeline, stages=(*before, *stages)))
 
 
 def describe(samples: Samples) -> list[Field]:

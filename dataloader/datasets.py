@@ -7,6 +7,7 @@ from dataloader.sources.hive import Hive
 from dataloader.sources.images import ImageFolder
 from dataloader.sources.jsonl import JSONL
 from dataloader.sources.libsvm import LibSVM
+from dataloader.sources.lines import Text
 from dataloader.sources.mix import mix
 from dataloader.sources.mnist import MNIST
 from dataloader.sources.producers import RandomOneHot, RawFile, from_producer
@@ -25,6 +26,7 @@ __all__ = [
     "RandomOneHot",
     "RawFile",
     "RecordIO",
+    "Text",
     "Tokens",
     "WebDataset",
     "from_generator",

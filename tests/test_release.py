@@ -358,10 +358,12 @@ def remaining(steps):
     return min(steps - steps * 2 // 3, 20)
 
 
-def read(case, folder, workers=0):
+def read(case, folder, workers=0, start=None):
     """Two epochs' digests by rank, a state from inside the second, and the digests after it."""
     ranks, rests, states = [], [], []
     for loader in loaders(case, folder, case.options, workers):
+        if start:
+            loader.load_state_dict(start)
         first = [] if case.steps else [digest(batch) for batch in loader]
         if not ranks:
             stop = (steps := case.steps or len(first)) - remaining(steps)
@@ -371,6 +373,20 @@ def read(case, folder, workers=0):
         rests.append(list(batches))
         ranks.append(first + before + rests[-1])
     return ranks, states[0], rests
+
+
+def check(case, recorded, folder, workers=0):
+    """A shuffled table has had a better order since, and keeps the first for a state that had it."""
+    tabular = recorded["state"]["pipeline"]["dataset"] in ("Hive", "CSV", "JSONL")
+    start = recorded["state"] | {"epoch": 0, "samples": 0}
+    ranks, state, _ = read(case, folder, workers, tabular and case.options.get("shuffle") and start)
+    assert combined(ranks) == recorded["digest"]
+    assert {key: state[key] for key in recorded["state"]} == recorded["state"] | {"version": 2}
+    assert (
+        combined(resume(case, folder, json.loads(json.dumps(state)), case.other))
+        == recorded["resized"]
+    )
+    return ranks
 
 
 def resume(case, folder, state, options):
@@ -439,8 +455,7 @@ def test_every_recorded_case_is_still_defined(record):
 
 @pytest.mark.parametrize("name", CASES)
 def test_batches_and_states_are_the_releases(name, folder, record):
-    ranks, state, _ = read(CASES[name], folder)
-    assert (combined(ranks), state) == (record[name]["digest"], record[name]["state"])
+    assert check(CASES[name], record[name], folder)
 
 
 @pytest.mark.parametrize("name", ALL_CASES)
@@ -452,9 +467,7 @@ def test_the_releases_states_resume(name, folder, record):
 
 @pytest.mark.parametrize("name", LONG_CASES)
 def test_workers_make_the_releases_batches(name, folder, record):
-    ranks, state, _ = read(LONG_CASES[name], folder, workers=2)
-    assert len(ranks[0]) > 1500
-    assert (combined(ranks), state) == (record[name]["digest"], record[name]["state"])
+    assert len(check(LONG_CASES[name], record[name], folder, workers=2)[0]) > 1500
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import psutil
 
 from dataloader.coordinator.pace import RUN_BYTES, RUN_SECONDS
 from dataloader.data.batch import Array
-from dataloader.data.failure import Failed, Failure, printable
-from dataloader.data.timing import Stopwatch
+from dataloader.data.failure import Failed, Failure, Notice, printable
 from dataloader.errors import ServiceError
 from dataloader.execute.interface import Maker
 from dataloader.plan.shares import Span
@@ -28,6 +27,7 @@ BUSY_EVERY = 0.1
 WEIGH_EVERY = 1.0
 SLOW_RUN = 3 * RUN_SECONDS  # batches have become slow: send those that are made
 WASTEFUL = 1.05  # a copy costs about as much as encrypting a twentieth more
+MAX_NOTICES = 10_000  # in a message
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
 
@@ -95,10 +95,12 @@ class WorkerLoop:
 
     def _do(self, task: m.Make | m.Read) -> None:
         began = self._spoke = time.monotonic()
-        done, self._maker.watch = m.Done(task.task), (watch := Stopwatch())
+        marks = task.scan.marks if isinstance(task, m.Read) else task.order.marks
+        done, watch = m.Done(task.task), self._maker.begin_task(marks, task.jobs)
         if isinstance(task, m.Read):
             self._record.begin(task.span)
             done.scanned = self._maker.scan(task.scan, began + RUN_SECONDS)
+            done.notices = self._take_notices()
             watch.lap(self._maker.reading)
         else:
             self._record.begin(task.order.span)
@@ -113,9 +115,13 @@ class WorkerLoop:
         done.stages = {_label(stage): seconds for stage, seconds in watch.seconds.items()}
         if began - self._weighed > WEIGH_EVERY:
             self._weighed, done.memory = began, private_memory()
-        if self._maker.spec.lanes:
-            done.reading = watch.seconds.get(self._maker.reading, 0)
+        done.reading = self._maker.lane_seconds
         self._link.send(done)
+
+    def _take_notices(self) -> list[Notice]:
+        notices = self._maker.notices
+        taken, notices[:] = notices[:MAX_NOTICES], notices[MAX_NOTICES:]
+        return taken
 
     def _make(self, task: m.Make, done: m.Done) -> None:
         """Make the task's next batches in one slab, and deliver it."""
@@ -142,12 +148,17 @@ class WorkerLoop:
             if count := self._fill(arena, task, done):
                 self._wasteful |= arena.used > WASTEFUL * arena.payload
                 made = Span.of(span.share, span.numbers[done.made : done.made + count])
+                marks, self._maker.marks = self._maker.marks, []
+                contents = m.Delivery(
+                    0, False, made, arena.parts, arena.used, [], marks, self._take_notices()
+                )
+                done.marks += (mark for _, mark in marks)
                 # Each client gets bytes of its own, copied before the first can change them.
                 for outbox in others:
                     copy = _take(outbox, arena.used, done)
                     copy.buffer[: arena.used] = arena.buffer[: arena.used]
-                    outbox.deliver(copy, made, arena.parts, arena.used, outboxes[outbox])
-                first.deliver(slabs.pop(), made, arena.parts, arena.used, outboxes[first])
+                    outbox.deliver(copy, contents, outboxes[outbox])
+                first.deliver(slabs.pop(), contents, outboxes[first])
                 done.made += count
                 done.nbytes += len(arena.buffer)
                 done.filled += arena.used

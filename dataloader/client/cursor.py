@@ -4,10 +4,11 @@ A move makes a new cursor, which replaces the old in one assignment. So whenever
 the loader stands either before a batch or after it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dataloader.client.queue import Answer, Wanted
+from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Position, Share, Steps
 
 Due = tuple[int, Answer | None]  # the batch to give next; without an answer, the share has ended
@@ -20,6 +21,8 @@ class Cursor:
     missing: tuple[int, ...] = ()  # earlier ones that were passed over, with `ordered=False`
     taken: int = 0  # batches given since the position was last set
     skipped: int = 0  # samples, in this epoch
+    # By lane, the latest before it. They are a cache, but must move with it to be of use.
+    marks: Mapping[int, Mark] = field(default_factory=dict, compare=False)
     # The next batch, once it has come. It stays here until it is given, whatever happens.
     due: Due | None = field(default=None, compare=False)
 
@@ -27,19 +30,20 @@ class Cursor:
         first = self.missing[0] if self.missing else self.number
         return steps.wrap(self.share.position(first, steps.batch_size))
 
-    def after(self, number: int, skipped: int = 0) -> "Cursor":
+    def after(self, number: int, skipped: int = 0, marks: Sequence[Mark] = ()) -> "Cursor":
         """The cursor once that batch has been given."""
         missing, ahead = self.missing, number + 1
         if number < self.number:
             missing, ahead = tuple(each for each in missing if each != number), self.number
         elif number > self.number:
             missing += tuple(range(self.number, number))
-        return Cursor(self.share, ahead, missing, self.taken + 1, self.skipped + skipped)
+        known = latest(self.marks, marks) if marks else self.marks
+        return Cursor(self.share, ahead, missing, self.taken + 1, self.skipped + skipped, known)
 
     def following(self, steps: Steps) -> "Cursor":
         """The cursor beyond its share's end. With `repeat`, that is the same position."""
         taken = self.taken if steps.repeat else 0
-        return Cursor(*steps.after(self.share, self.number), taken=taken)
+        return Cursor(*steps.after(self.share, self.number), taken=taken, marks=self.marks)
 
     def find(
         self, steps: Steps, get: Callable[[Share, int], Answer | None], count: int
@@ -62,6 +66,16 @@ class Cursor:
                 break
             (share, number), missing = steps.after(share, max(number, steps.end(share) or 0)), ()
         return wanted
+
+
+def latest(known: Mapping[int, Mark], marks: Iterable[Mark]) -> dict[int, Mark]:
+    """For each lane, the mark that is furthest on."""
+    found = dict(known)
+    for mark in marks:
+        old = found.get(mark.lane)
+        if old is None or (old.epoch, old.have) <= (mark.epoch, mark.have):
+            found[mark.lane] = mark
+    return found
 
 
 def _upcoming(

@@ -30,6 +30,7 @@ T = TypeVar("T")
 Want = Callable[[int], Wanted]  # the next so many batches
 WAKE_EVERY = 0.25
 FIRST_SLEEP = 0.02  # of a wait; a process of ours that has died is noticed only after it
+MARKS_WAIT = 2.0
 RESTORING = 10.0  # seconds for which workers may still report an inbox missing that is back
 _ADVICE: dict[m.Staffing, str] = {
     "none": "Check that it has workers",
@@ -60,6 +61,7 @@ class ServiceFeed:
         hello = msgspec.structs.replace(hello, inbox=self._inbox.path, reach=reach)
         self.protocol = Protocol(hello, spec, self._link.send)
         self.get, self.clock = self.protocol.queue.get, self.protocol.clock
+        self.notices = self.protocol.notices
         shield.resources.callback(self.protocol.queue.clear)
         self._absence = control.Absence(address)
         self._checked, self._restored = 0.0, -math.inf
@@ -122,6 +124,17 @@ class ServiceFeed:
 
     def forget(self, batch: Span | None = None) -> None:
         self._shield.call(self.protocol.forget, batch)
+
+    def ask_for_marks(self, step: Span, wait: bool) -> None:
+        """The answer goes to `protocol.all_marks`. A service that gives none is not waited for."""
+        protocol, deadline = self.protocol, time.monotonic() + MARKS_WAIT * wait
+        before = protocol.all_marks
+        with suppress(ServiceError):
+            self._shield.call(protocol.ask_for_marks, step)
+            while time.monotonic() < deadline and self._shield.call(lambda: self._link.connected):
+                if (answer := protocol.all_marks) and answer is not before and answer.step == step:
+                    return
+                self._shield.call(self._receive, FIRST_SLEEP)
 
     def report(self) -> Report:
         self._report, deadline = None, time.monotonic() + control.ABSENCE
@@ -190,6 +203,7 @@ class ServiceFeed:
                 arrived.append(each)  # one by one, so that they are kept if the next one fails
         finally:
             for delivery, lease in arrived:
+                self.notices += delivery.notices
                 self.protocol.deliver(
                     delivery.span.share, parcels(delivery, lease), time.monotonic()
                 )

@@ -1,6 +1,7 @@
 """Making batches in the trainer's own thread, for `workers=0`."""
 
 import time
+from collections import deque
 from functools import partial
 
 from dataloader.client.clock import Clock
@@ -8,19 +9,20 @@ from dataloader.client.cursor import Cursor, Due
 from dataloader.coordinator import advice
 from dataloader.coordinator.metrics import Metrics
 from dataloader.data.context import keeping_generators
-from dataloader.data.failure import Failed, Failure
-from dataloader.data.timing import Stopwatch
+from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.maker import PipelineMaker
 from dataloader.plan import plan_for
 from dataloader.plan.indexed import run_sampler
 from dataloader.plan.interface import Length, Needed
-from dataloader.plan.orders import Order, Sample, Scan
-from dataloader.plan.shares import Steps
+from dataloader.plan.orders import Mark, Order, Sample, Scan
+from dataloader.plan.shares import Span, Steps
 from dataloader.transport import messages as m
 from dataloader.transport.codec import Arena
-from dataloader.transport.parcels import Lease, Parcel
+from dataloader.transport.parcels import Lease, Parcel, by_batch
 from dataloader.transport.reports import Report, SlowBatch
+
+TIDY_EVERY = 64  # batches, between droppings of old marks
 
 
 class InlineFeed:
@@ -31,52 +33,75 @@ class InlineFeed:
         self._plan = plan_for(frozen.spec, lambda: self._sampling[0])
         self._maker = PipelineMaker(frozen)
         self.clock, self._metrics = Clock(), Metrics()
+        self.notices: deque[Notice] = deque()
+        self._seconds: dict[str, float] = {}  # by stage, for the batch being made
+
+    def marks(self, step: Span) -> list[Mark]:
+        """Those of all the lanes that it has read, for other ranks' batches too."""
+        return self._plan.marks(step.share, step.first)
 
     def report(self) -> Report:
         self._metrics.client(self.clock.lap())
         return advice.report(self._spec, self._metrics, {}, (), (), inline=True)
 
     def make(self, cursor: Cursor, steps: Steps) -> Due:
-        began, self._maker.watch = time.monotonic(), Stopwatch()
+        began, self._seconds = time.monotonic(), {}
         self._plan.learnt.keep([cursor.share.epoch])
-        number, answer = keeping_generators(partial(self._make, cursor, steps))
+        if not cursor.taken % TIDY_EVERY:
+            self._plan.remember(cursor.marks.values())
+            self._plan.keep_marks([Span(cursor.share, cursor.number)])
+        try:
+            number, answer = keeping_generators(partial(self._make, cursor, steps))
+        finally:
+            self.notices += self._maker.notices
+            self._maker.notices.clear()
         self.clock.waited(began)
         self._metrics.advance(now := time.monotonic(), 0)
         self._metrics.client(self.clock.lap())
         if answer:
             start, seconds = cursor.share.start(number, steps.batch_size), now - began
-            stages = self._maker.watch.seconds
+            stages = self._seconds
             slowest = SlowBatch(cursor.share.epoch, start, seconds)
             self._metrics.task(m.Done(0, 1, seconds=seconds, stages=stages, slowest=slowest))
         return number, answer
 
     def _make(self, cursor: Cursor, steps: Steps) -> Due:
-        share, number, watch = cursor.share, cursor.number, self._maker.watch
+        share, number = cursor.share, cursor.number
         self._plan.retry(share)
         while (end := steps.end(share)) is None or number < end:
+            began = time.monotonic()
             answer = self._plan.orders(share, range(number, number + 1))
-            watch.lap("planning")  # or a slow sampler would be taken for slow reads
             match answer:
                 case Length():
                     steps.lengths[answer.epoch] = answer.samples
                 case Failure():
                     raise answer.error()
                 case Needed([Scan() as scan, *_]):
+                    watch = self._maker.begin_task(scan.marks)
                     self._plan.learn(scan, self._maker.scan(scan))
                     watch.lap(self._maker.reading)
+                    self._charge(watch.seconds)
                 case Needed([Sample() as need]):
                     self._plan.learn(need, run_sampler(self._spec, *self._sampling, need.epoch))
+                    self._charge({"planning": time.monotonic() - began})
                 case [Order() as order]:
                     return number, self._write(order)
         return number, None
 
+    def _charge(self, stages: dict[str, float]) -> None:
+        self._seconds |= {name: self._seconds.get(name, 0) + took for name, took in stages.items()}
+
     def _write(self, order: Order) -> Parcel:
-        arena = Arena()
+        arena, watch = Arena(), self._maker.begin_task(order.marks)
         try:
             self._maker.write(order, 0, 1, arena)
         except Failed as failed:
             # The real exception, with its frames, is what a debugger wants.
             error, cause = failed.failure.error(), failed.__cause__
             raise error from cause or error.__cause__
-        self._maker.watch.lap("sending")
-        return Parcel(Lease(arena.buffer), arena.parts[0], order.span.numbers)
+        watch.lap("sending")
+        self._charge(watch.seconds)
+        parcel = Parcel(Lease(arena.buffer), arena.parts[0], order.span.numbers)
+        parcel.marks = by_batch(self._maker.marks)
+        self._plan.remember(mark for _, mark in self._maker.marks)
+        return parcel

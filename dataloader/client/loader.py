@@ -5,7 +5,7 @@ import secrets
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any, Self
@@ -13,12 +13,13 @@ from typing import Any, Self
 import msgspec
 
 from dataloader.client import commands
-from dataloader.client.cursor import Cursor, Due
+from dataloader.client.cursor import Cursor, Due, latest
 from dataloader.client.devices import Device
 from dataloader.client.feed import ServiceFeed
 from dataloader.client.inline import InlineFeed
 from dataloader.client.options import Options, from_environment
 from dataloader.client.queue import Wanted
+from dataloader.client.ranks import check_ranks
 from dataloader.client.service import Service, check_batch_size, settings_from
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
@@ -27,9 +28,11 @@ from dataloader.data.failure import Failure
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan import checkpoint
+from dataloader.plan.describe import check_batching, describe
+from dataloader.plan.orders import Mark
 from dataloader.plan.samplers import BatchSampler, Sampler
 from dataloader.plan.shares import LastBatch, Position, Span
-from dataloader.plan.spec import Spec, check_batching, describe
+from dataloader.plan.spec import Spec
 from dataloader.transport.address import Address
 from dataloader.transport.host import require_files, worker_count
 from dataloader.transport.parcels import Parcel
@@ -37,6 +40,7 @@ from dataloader.transport.tcp.keys import KeyPath
 
 Feed = ServiceFeed | InlineFeed
 FILES_TO_START = 24  # for a service, its link and its inbox
+MARKS_EVERY = 256  # batches; so often a rank copies the marks that a new coordinator would lack
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
@@ -136,7 +140,7 @@ class Loader:
         self._shield.check_open()
         if feed is None:
             spec, served = self._settle(), bool(self._settings.workers)
-            self._check_ranks()
+            check_ranks(spec, self._steps, self._cursor)
             check_batch_size(spec, spec.repeat or self._steps.last_batch == "pad", served)
             frozen = FrozenPipeline.freeze(self._pipeline, spec, self._settings)
             if served:
@@ -163,18 +167,6 @@ class Loader:
         self._feed = feed
         return feed
 
-    def _check_ranks(self) -> None:
-        lanes, name = self._spec.lanes, self._spec.name
-        if lanes and self._options.world_size > 1:
-            if lanes.live:
-                raise ConfigError(f"ranks can share the live source {name} only through dl.serve")
-            if not lanes.sized:
-                warnings.warn(
-                    f"{name} has no shard_size(), so every rank must read all of it. "
-                    "Add one, or read it once with dl.serve and dl.connect",
-                    stacklevel=6,
-                )
-
     # Taking batches
 
     def _due(self, feed: Feed, cursor: Cursor) -> tuple[Cursor, int, Parcel | None]:
@@ -197,6 +189,9 @@ class Loader:
     def _fetch(self, feed: Feed, cursor: Cursor) -> Due:
         if isinstance(feed, InlineFeed):
             return feed.make(cursor, self._steps)
+        if not cursor.taken:
+            feed.protocol.moved |= feed.protocol.marks is not cursor.marks
+        feed.protocol.marks = cursor.marks
         if not cursor.missing and (answer := feed.get(cursor.share, cursor.number)):
             return cursor.number, answer
         return self._wait(feed, cursor)
@@ -218,24 +213,45 @@ class Loader:
         """
         feed = self._start()
         cursor, number, parcel = self._due(feed, cursor)
+        if feed.notices:
+            feed.clock.skipped += self._skips.hear(feed.notices)
         if parcel is None:
             return None, cursor.following(self._steps)
         self._cursor = cursor  # it is the same position, and it holds the parcel
         device = self._device or self._open_device()
         fields, index, size, pad, skipped = device.take(parcel, number)
-        after = cursor.after(number, len(skipped))
+        after = cursor.after(number, len(skipped), parcel.marks.get(number, ()))
         if skipped:
             reached = cursor.share.position(number + 1, self._spec.batch_size)
-            self._skips.report(skipped, cursor.skipped, reached)
+            self._skips.report(skipped, cursor.skipped, reached, size)
             feed.clock.skipped += len(skipped)
         parcel.taken.add(number)
         if isinstance(feed, ServiceFeed):
             if feed.protocol.took():
                 feed.ask(partial(self._wanted, after))
+            if after.marks and not after.taken % MARKS_EVERY:
+                after.marks = self._all_marks(after, wait=False)
             if device.ahead:
                 device.prepare(feed.protocol.queue.arrived(self._wanted(after, device.ahead)))
         epoch = cursor.share.epoch
         return Batch(fields, index=index, size=size, pad=pad, epoch=epoch, step=number), after
+
+    def _all_marks(self, cursor: Cursor, wait: bool) -> Mapping[int, Mark]:
+        """Its own, and those of other ranks' lanes that the feed has."""
+        feed, step = self._feed, Span(cursor.share, cursor.number)
+        if (
+            feed is None
+            or self._steps.world_size == 1
+            or not self._spec.layouts[cursor.share.layout].marked
+        ):
+            return cursor.marks
+        if isinstance(feed, InlineFeed):
+            with self._lock:
+                return latest(cursor.marks, feed.marks(step))
+        feed.ask_for_marks(step, wait)
+        told = feed.protocol.all_marks
+        usable = told and told.step.share == step.share and told.step.first <= step.first
+        return latest(cursor.marks, told.marks if told and usable else ())
 
     def _open_device(self) -> Device:
         device = self._options.device(self._shield)
@@ -262,10 +278,13 @@ class Loader:
     def __len__(self) -> int:
         """This rank's steps in a full epoch."""
         spec = self._settle()
-        if spec.repeat or spec.size is None:
+        size = spec.identity.get("sampler_size") if spec.size is None else spec.size
+        if spec.repeat or size is None:
             why = "repeat=True never ends" if spec.repeat else "the stream has no size()"
+            if spec.lanes and spec.lanes.recounted and size is None:
+                why = "for epochs of a known size, end the pipeline with .cycle(size)"
             raise TypeError(f"this loader has no length: {why}")
-        return self._steps.at(Position())[0].end(spec.size, spec.batch_size)
+        return self._steps.at(Position())[0].end(size, spec.batch_size)
 
     def __bool__(self) -> bool:
         return True
@@ -280,13 +299,21 @@ class Loader:
                         "any that did not do the same. To look at a batch, use loader.peek()",
                         stacklevel=2,
                     )
-                self._seek(Position(self.epoch + 1))
+                self._go_to(self.epoch + 1)
             self._turn += 1
             return Epoch(self)
 
-    def _seek(self, position: Position, skipped: int = 0) -> None:
+    def _go_to(self, epoch: int) -> None:
         with self._lock:
-            cursor = Cursor(*self._steps.at(position), skipped=skipped)
+            cursor = self._cursor
+            marks = cursor.marks.values() if epoch > self.epoch else ()
+            self._seek(Position(epoch), 0, cursor.share.layout, marks)
+
+    def _seek(self, position: Position, skipped: int, layout: int, marks: Iterable[Mark]) -> None:
+        with self._lock:
+            cursor = Cursor(
+                *self._steps.at(position, layout), skipped=skipped, marks=latest({}, marks)
+            )
             self._cursor, self._turn = cursor, self._turn + bool(self._cursor.taken)
 
     @property
@@ -296,9 +323,13 @@ class Loader:
         return self._cursor.position(self._steps).epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position just restored inside that epoch is kept."""
-        if whole("epoch", epoch) != self.epoch or self._cursor.taken:
-            self._seek(Position(int(epoch)))
+        """Go to the start of an epoch. A position just restored inside that epoch is kept.
+
+        An endless stream without `size` has no epochs, and goes on.
+        """
+        elsewhere = whole("epoch", epoch) != self.epoch or self._cursor.taken
+        if elsewhere and not (self._spec.endless and self._spec.size is None):
+            self._go_to(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as small JSON-safe data."""
@@ -309,14 +340,20 @@ class Loader:
                 self._due(self._start(), cursor := self._cursor)
         position = cursor.position(self._steps)
         if cursor.taken and self._steps.ends_at(position):
-            return checkpoint.save(spec, Position(position.epoch + 1), 0)
-        if cursor.taken and not self._options.ordered:
+            position = Position(position.epoch + 1)
+        elif cursor.taken and not self._options.ordered:
             raise ConfigError("with ordered=False, a state can be taken only between epochs")
         skipped = cursor.skipped if position.epoch == cursor.share.epoch else 0
-        return checkpoint.save(spec, position, skipped)
+        marks = cursor.marks and self._all_marks(cursor, wait=True)
+        return checkpoint.save(spec, position, skipped, cursor.share.layout, marks.values())
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Go on from any rank's state. Unless `strict` is False, the pipeline must be the same."""
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
+    ) -> None:
+        """Go on from any rank's state, or from a list of all theirs, which spares a stream rereading.
+
+        Unless `strict` is False, the pipeline must be the same.
+        """
         self._seek(*checkpoint.restore(self._settle(), state, strict))
 
     # The service

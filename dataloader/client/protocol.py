@@ -3,17 +3,20 @@
 1. The client keeps a window of credits out, and renews them several at a time.
 2. A hello states all that it wants and has. It says one when greeted, and after a long silence.
 3. So nothing is acknowledged: whatever was lost is wanted in the next hello, and is made again.
+4. That goes for marks too. A hello has those at the client's position, as does an ask after a move.
 """
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from dataloader.client.clock import Clock
 from dataloader.client.queue import Queue, Wanted
-from dataloader.data.failure import printable
+from dataloader.data.failure import Notice, printable
 from dataloader.plan.interface import Length
+from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 from dataloader.transport import messages as m
@@ -34,6 +37,10 @@ class Protocol:
         self.lengths: dict[int, int] = {}  # of the epochs whose end has been found
         self.broken = ""  # why this service cannot be used any more
         self.used = 0  # batches taken since credits were last renewed
+        self.notices: deque[Notice] = deque()  # for the loader to take
+        self.marks: Mapping[int, Mark] = {}  # the loader keeps these up to date
+        self.moved = False  # the coordinator may not have those marks
+        self.all_marks: m.Marks | None = None  # the last answer to `ask_for_marks`
         self._level = 1  # credits out just after that
         self._coordinator: int | None = None
         self._introduced = False
@@ -62,6 +69,7 @@ class Protocol:
             self.say_hello()
         elif ask:
             ask.timing = self.clock.lap(self._began if waiting else None)
+            ask.marks, self.moved = [*self.marks.values()] if self.moved else [], False
             self._send(ask)
         if wanted and self.lengths:
             # The last epoch's is kept, because `peek` looks beyond an epoch's end and comes back.
@@ -71,6 +79,7 @@ class Protocol:
 
     def forget(self, batch: Span | None = None) -> None:
         """Give up one answer, or all. They are asked for again when next wanted."""
+        self.moved = True
         if batch is None:
             self.queue.clear()
         elif self.queue.get(batch.share, batch.first):
@@ -80,8 +89,12 @@ class Protocol:
         if self.spec and not self.broken:
             credits, held = self.queue.summary()
             facts = {"credits": credits, "held": held, "signature": self.spec.signature}
-            self._send(msgspec.structs.replace(self.hello, **facts))
-            self._introduced = True
+            self._send(msgspec.structs.replace(self.hello, **facts, marks=[*self.marks.values()]))
+            self._introduced, self.moved = True, False
+
+    def ask_for_marks(self, step: Span) -> None:
+        """Deliveries bring the marks of this rank's batches only."""
+        self._send(m.Where(step))
 
     def begin_wait(self, now: float) -> None:
         self._began = self._heard = now
@@ -112,6 +125,10 @@ class Protocol:
                 self.queue.answer(message.span.share, message.span.numbers, message.failure)
             case Length():
                 self.lengths.setdefault(message.epoch, message.samples)
+            case m.Notices():
+                self.notices += message.notices
+            case m.Marks():
+                self.all_marks = message
             case m.Because():
                 m.log.warning("a batch is taking unusually long: %s", printable(message.text))
             case m.Greet():

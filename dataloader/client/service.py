@@ -18,10 +18,11 @@ from dataloader.client import commands
 from dataloader.client.reservation import Reservation
 from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
 from dataloader.execute.frozen import FrozenPipeline
+from dataloader.plan.describe import check_batching, describe
 from dataloader.plan.orders import MAX_INDICES
 from dataloader.plan.samplers import BatchSampler, Sampler
 from dataloader.plan.shares import LastBatch
-from dataloader.plan.spec import Spec, check_batching, describe
+from dataloader.plan.spec import Spec
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.host import ONE_THREAD, worker_count

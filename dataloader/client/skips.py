@@ -1,35 +1,70 @@
-"""The samples that `.skip_errors()` has passed over, as one client sees them."""
+"""What `.skip_errors()` has passed over, and what workers warn of, as one client sees them."""
 
 import logging
 import math
+import warnings
+from collections import deque
 from collections.abc import Sequence
 
+from dataloader.data.failure import ASSUMED_LENGTH, Notice, printable
 from dataloader.errors import DataError
 from dataloader.plan.shares import Position
 from dataloader.plan.spec import Spec
 
 log = logging.getLogger("dataloader")
-ASSUMED_LENGTH = 1000  # for `max_share`, at the start of an epoch of unknown length
+MAX_REMEMBERED = 10_000  # lines that were logged
 
 
 class Skips:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._epoch = spec, 0
-        self._logged: set[str] = set()
+        self._logged: dict[str, None] = {}
+        self._damaged: set[str] = set()
 
-    def report(self, lines: Sequence[str], before: int, reached: Position) -> None:
-        """Log each sample once. Raises if, with those skipped `before`, the epoch has too many."""
-        share, count = self._spec.max_skipped or 0, before + len(lines)
-        length = self._spec.size or max(ASSUMED_LENGTH, reached.samples)
+    def report(self, lines: Sequence[str], before: int, reached: Position, size: int) -> None:
+        """Log each sample once. Raises if, with those skipped `before`, the epoch has too many.
+
+        `size` is the batch's. Where batches vary, it stands for them all.
+        """
+        spec, count = self._spec, before + len(lines)
+        share, each = spec.max_skipped or 0, size if spec.grouped else 1
+        length = (spec.size or 0) * each or max(ASSUMED_LENGTH, reached.samples * each)
         if count > math.ceil(share * length):
             raise DataError(
                 f"{count} samples have failed in this epoch, more than "
                 f"skip_errors(max_share={share:g}) allows of {length}. The last: {lines[-1]}"
             )
-        if self._spec.lanes and reached.epoch != self._epoch:
+        if spec.lanes and reached.epoch != self._epoch:
             # A stream's samples are named by their place in an epoch.
-            self._epoch, self._logged = reached.epoch, set()
-        for line in lines:
-            if line not in self._logged:
-                self._logged.add(line)
-                log.warning("skipped: %s", line)
+            self._epoch, self._logged = reached.epoch, {}
+        for line in filter(self._is_new, lines):
+            log.warning("skipped: %s", line)
+
+    def hear(self, notices: deque[Notice]) -> int:
+        """Pass them on, and return how many samples were dropped. Raises at too many shards."""
+        dropped = 0
+        while notices:
+            kind, text = notices[0].kind, printable(notices[0].text)
+            if kind == "shard" and text not in self._damaged:
+                if len(self._damaged) >= (allowed := notices[0].allowed):
+                    raise DataError(
+                        f"{len(self._damaged) + 1} shards are damaged, more than "
+                        f"skip_errors(max_shards={allowed}) allows. The last: {text}"
+                    )
+                self._damaged.add(text)
+                log.warning("skipped the rest of a shard: %s", text)
+            notices.popleft()
+            if kind == "sample" and self._is_new(text):
+                dropped += 1
+                log.warning("skipped: %s", text)
+            elif kind == "warning" and self._is_new(text):
+                warnings.warn(text, stacklevel=4)
+        return dropped
+
+    def _is_new(self, line: str) -> bool:
+        if line in self._logged:
+            return False
+        if len(self._logged) >= MAX_REMEMBERED:
+            del self._logged[next(iter(self._logged))]
+        self._logged[line] = None
+        return True

@@ -94,6 +94,16 @@ def _verdict(
         return f"{waited}, so the trainer is the bottleneck, not the data{spare}"
     if inline:
         return f"{waited}; {heaviest}; with workers=0, no batch is made ahead of it"
+    if (
+        (lanes := spec.lanes)
+        and lanes.count <= workers
+        and not lanes.skips
+        and stages[0].name == f"{spec.name}.next"
+    ):
+        return (
+            f"{waited}; {heaviest}, which only {_workers(lanes.count)} can share, so more would not "
+            "help; give the stream more shards or lanes, or move work from next to .map or .flat_map"
+        )
     if recent.idle > IDLE:
         why = _why_idle(spec, workers, clients)
         return f"{waited}, yet workers were idle {recent.idle:.0%}: {why}"

@@ -49,8 +49,7 @@ class Placement:
         return other
 
     def _sharing_pays(self) -> bool:
-        transforming = self._costs.seconds - self._costs.reading
-        return self._affinities.cheap_to_share or transforming > self._costs.reading
+        return self._affinities.cheap_to_share or self._costs.other > self._costs.reading
 
     def _is_covered(self, affinity: int, worker: Worker, reach: Reach = None) -> bool:
         """Whether the affinity would be served without this worker."""

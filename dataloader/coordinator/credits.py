@@ -3,13 +3,15 @@
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from dataloader.coordinator.pace import Costs
 from dataloader.coordinator.ranges import Ranges
 from dataloader.coordinator.records import Client, Credits, Send, Worker
 from dataloader.coordinator.registry import WorkerRegistry
 from dataloader.data.failure import Failure
 from dataloader.plan.interface import Plan
-from dataloader.plan.shares import Share, Span
+from dataloader.plan.shares import MAX_SPAN, Share, Span
 from dataloader.transport import messages as m
 
 SHARING_WINDOWS = 4  # used up with no batch in common, before a client counts as alone again
@@ -26,12 +28,15 @@ class CreditTable:
         self.deaths: dict[Share, Counter[int]] = {}  # of workers that were making each batch
         self.turns: OrderedDict[Client, None] = OrderedDict()  # those who may have work to start
         self.epochs: Counter[int] = Counter()  # how many shares of each are wanted
+        self.jobs = 1
 
     # What clients say
 
     def hello(self, peer: bytes, hello: m.ClientHello) -> None:
         recipient = m.Recipient(peer, hello.inbox)
         client = self.clients.setdefault(peer, Client(recipient, hello))
+        self._plan.remember(hello.marks)
+        hello.marks = []
         client.recipient, client.hello, client.told = recipient, hello, None
         client.reach = None if hello.reach is None else frozenset(hello.reach)
         wanted, held = _by_share(hello.credits), _by_share(span for span, _ in hello.held)
@@ -48,6 +53,7 @@ class CreditTable:
                     credits.answer(part, nbytes)
         self._drop_empty(client)
         client.held = client.wanted
+        self._count_jobs()
         self.review(client, announce=True)
 
     def _seem_lost(self, credits: Credits, held: Ranges[None]) -> list[range]:
@@ -56,6 +62,7 @@ class CreditTable:
         return [part for numbers in sent for part in held.missing(numbers)]
 
     def ask(self, client: Client, ask: m.Ask) -> None:
+        self._plan.remember(ask.marks)
         before = client.wanted
         for span in ask.spent:
             if span.share in client.credits:
@@ -77,6 +84,18 @@ class CreditTable:
             for numbers, _ in list(credits.numbers):
                 self._spend(credits, numbers)
         self._drop_empty(client)
+        self._count_jobs()
+        if not self.clients:
+            self._plan.keep_marks(())
+
+    def _count_jobs(self) -> None:
+        self.jobs = max(1, round(sum(1 / each.hello.world_size for each in self.clients.values())))
+
+    def drop_old_marks(self) -> None:
+        """A client without credits may go on anywhere, so nothing is dropped while there is one."""
+        if self.clients and all(client.credits for client in self.clients.values()):
+            steps = (_steps(credits) for each in self.wanted.values() for credits in each)
+            self._plan.keep_marks(set(steps))
 
     def review(self, client: Client, announce: bool = False) -> None:
         """Something has changed for the client: set its pace anew, and give it a turn."""
@@ -182,6 +201,13 @@ class CreditTable:
                     count = min(count, room)
                 count = min([count, *(numbers.index(part.start) for part in changes)])
         return found, count
+
+
+def _steps(credits: Credits) -> Span:
+    """From its first to its last, as the first rank names them."""
+    numbers = [part for part, _ in credits.numbers]
+    first, last = min(part[0] for part in numbers), max(part[-1] for part in numbers)
+    return Span(replace(credits.share, rank=0), first, min(MAX_SPAN, last + 1 - first))
 
 
 def _by_share(spans: Iterable[Span]) -> dict[Share, Ranges[None]]:

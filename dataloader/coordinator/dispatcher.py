@@ -115,7 +115,7 @@ class Dispatcher:
             self._registry.assign(worker, task, self._now)
             recipients = [each.client.recipient for each in sharers]
             careful = deaths.get(numbers.start, 0) >= ATTEMPTS
-            self._send(worker.id, m.Make(task.id, run, recipients, careful))
+            self._send(worker.id, m.Make(task.id, run, recipients, careful, self._table.jobs))
             self._progressed = True
             if count == len(numbers):
                 return
@@ -133,5 +133,5 @@ class Dispatcher:
             task = Task(next(self._task_ids), batch, need)
             self._needs.begin(need, task)
             self._registry.assign(worker, task, self._now)
-            self._send(worker.id, m.Read(task.id, batch, need))
+            self._send(worker.id, m.Read(task.id, batch, need, self._table.jobs))
         return worker is not None

@@ -22,14 +22,16 @@ MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share. One that uses up all that is made has little to waste.
 SPENT_PER_RUN, SPENT_PER_EAGER_RUN = 16, 2
+MEMORY = 0.99  # of the time spent in lanes, for each task: it comes in lumps, a window at a time
 MIN_PATIENCE = 1.0
 PATIENCE_FACTOR = 8
 
 
 class Costs:
-    def __init__(self, affinities: int = 0) -> None:
-        self._affinities = max(1, affinities)
-        self.seconds = self.reading = 0.0  # per batch, smoothed
+    def __init__(self, affinities: int = 0, depth: int = 0) -> None:
+        self._affinities, self._depth = max(1, affinities), depth
+        self.seconds = 0.0  # per batch
+        self.reading = self.other = 0.0  # recent seconds in a stream's lanes, and outside them
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
         # What a run's length is chosen from must not depend on that length, or it never settles.
@@ -40,16 +42,14 @@ class Costs:
 
     def record(self, done: Done) -> None:
         self._durations.append(done.seconds)
+        self.reading = self.reading * MEMORY + done.reading
+        self.other = self.other * MEMORY + max(0, done.seconds - done.reading - done.allocating)
         if done.made:
-            weight = 0.25 if self._sizes else 1
             self._times.append(max(0, done.seconds - done.allocating) / done.made)
             self.seconds = sorted(self._times)[len(self._times) // 2]
-            self.reading += weight * (done.reading / done.made - self.reading)
             self._sizes.append(max(1, done.nbytes // done.made))
             self.nbytes = max(self._sizes)
             self._filled.append(max(1, done.filled // done.made))
-        elif done.scanned and not self._sizes:
-            self.reading = done.seconds
 
     def patience(self) -> float:
         """How long a task may take before it is also given to another worker."""
@@ -78,5 +78,8 @@ class Costs:
         # A change of length makes workers change their slabs, so small ones are not followed.
         steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2
         count = client.pace.renewal if steady else 1 << (max(1, count).bit_length() - 1)
-        window = client.hello.prefetch or min(MAX_CREDITS, max(count * renewals, runs))
+        # A worker with many lanes always has one to work on, so few workers need few rounds.
+        rounds = min(self._affinities, 4 * workers) * self._depth // world_size
+        rounds = min(rounds, max(runs, bound // 2 // size))
+        window = client.hello.prefetch or min(MAX_CREDITS, max(count * renewals, runs, rounds))
         return Pace(min(count, window), window), fitting < best or bound < self.nbytes * window // 2

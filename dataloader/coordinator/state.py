@@ -58,7 +58,7 @@ class Coordinator:
     def __init__(self, greet: m.Greet, plan: Plan) -> None:
         self._greet, self._plan = greet, plan
         self._out: list[Instruction] = []
-        self.costs, self.needs = Costs(plan.affinities.in_use), Needs()
+        self.costs, self.needs = Costs(plan.affinities.in_use, plan.affinities.depth), Needs()
         self.registry = WorkerRegistry(greet.settings.workers, self.costs)
         self.table = CreditTable(greet.spec.live, plan, self.costs, self.registry, self._send)
         parts = greet, plan, self.table, self.registry, self.needs, self._send, self.costs
@@ -118,6 +118,9 @@ class Coordinator:
                 self._send(peer, m.Status(report))
             case m.Why() if client:
                 self._explain(client, event.span)
+            case m.Where():
+                marks = self._plan.marks(event.step.share, event.step.first) if client else []
+                self._send(peer, m.Marks(event.step, marks))
             case m.Because():
                 self._send(event.client, event)
             case m.Scale():
@@ -127,6 +130,7 @@ class Coordinator:
                 self.needs.end(event.need)
             case Tick():
                 self.tracker.tick(now)
+                self.table.drop_old_marks()
                 self._ping_some(now)
                 self._tell_demand()
             case Gone():

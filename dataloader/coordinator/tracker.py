@@ -63,6 +63,10 @@ class Tracker:
         self._costs.record(done)
 
     def _answer(self, task: Task, done: m.Done) -> None:
+        self._plan.remember(done.marks if self._table.clients else ())
+        if done.notices:
+            for client in self._table.clients:
+                self._send(client, m.Notices(done.notices))
         if task.scan and done.scanned:
             self._plan.learn(task.scan, done.scanned)
         numbers, made = task.span.numbers, min(done.made, task.span.count)

@@ -24,6 +24,11 @@ def digest(purpose: bytes, *numbers: int, size: int = 16) -> bytes:
     return hashlib.blake2b(packed, digest_size=size, person=purpose).digest()
 
 
+def digest_text(seed: int, name: str) -> int:
+    """Another seed, for what has that name."""
+    return int.from_bytes(digest(b"named", seed, *ascii(name).encode(), size=8)) >> 1
+
+
 class Scope:
     """One batch, or one read of a stream. Inside `with`, `rng` and `empty` belong to it."""
 

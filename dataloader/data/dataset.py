@@ -1,34 +1,23 @@
 """The two access policies, and the verbs that build a pipeline on either."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
 
 from dataloader.data import fields, stages
 from dataloader.data.batch import Fields, Indices
+from dataloader.data.grouping import Measure
+from dataloader.data.packing import Packer
+from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage, StageFailure
 from dataloader.errors import ConfigError, DataError, byte_count, whole
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """A source, and what the verbs have added to it."""
-
-    source: Any
-    stages: tuple[Stage, ...] = ()
-    max_skipped: float | None = None
-    lanes: int | None = None
-    window: int | None = None
-    cached: int | None = None  # how many stages come before the cache
-    cache_limit: int | None = None
-    sampling: Any = None  # a loader adds it: the sampler, or a stream's shard sizes if known
-
-
 class Dataset(ABC):
-    """The verbs. Each returns a new dataset of the same policy.
+    """The verbs. Each returns a new dataset: a stream if it changes the count of samples.
 
     Attributes:
         rowwise: True if `next` draws no random numbers, a sample does not depend on those read
@@ -53,11 +42,46 @@ class Dataset(ABC):
         """Turn each batch's list of samples into fields with a function of your own."""
         return self._then(Stage("collate", function))
 
-    def skip_errors(self, max_share: float = 0.01) -> Self:
-        """Put repeats in the place of samples that fail, up to a share of each epoch."""
+    def filter(self, function: Callable[[Any], Any]) -> "StreamDataset":
+        """Keep the samples for which a function is true."""
+        return _recounted(self, Stage("filter", function))
+
+    def flat_map(self, function: Callable[[Any], Iterable[Any]]) -> "StreamDataset":
+        """Give every sample that a function yields."""
+        return _recounted(self, Stage("flat_map", function))
+
+    def pack(
+        self,
+        length: int,
+        field: str = "input_ids",
+        eos: int | None = None,
+        split: bool = True,
+        pad: float | Mapping[str, float] = 0,
+    ) -> "StreamDataset":
+        """Join documents into rows of exactly `length`, with `position_ids` and `segment_ids`.
+
+        Args:
+            field: The tokens. Other fields of the same length are packed too, and the rest dropped.
+            eos: A token to put after each document.
+            split: False keeps each document in one row.
+            pad: What fills a row, for all fields or by name, as in `{"labels": -100}`.
+        """
+        return _recounted(self, Stage("pack", Packer(length, field, eos, split, pad)))
+
+    def batch_by(self, length: Callable[[Any], float], budget: float) -> "StreamDataset":
+        """Make batches of similar `length(sample)`, with count x longest at most `budget`."""
+        return _recounted(self, Stage("batch_by", Measure(length, budget)))
+
+    def cycle(self, size: int | None = None) -> "StreamDataset":
+        """Start again at the end, for ever. With `size`, an epoch is the next so many samples."""
+        size = None if size is None else whole("size", size, 1)
+        return _streamed(replace(unwrap(self), cycled=True, size=size))
+
+    def skip_errors(self, max_share: float = 0.01, max_shards: int = 0) -> Self:
+        """Pass over samples that fail, up to a share, and end damaged shards at the damage."""
         if not isinstance(max_share, int | float) or not 0 <= max_share <= 1:
             raise ConfigError(f"max_share must be from 0 to 1, got {max_share!r}")
-        return self._with(max_skipped=float(max_share))
+        return self._with(max_skipped=float(max_share), max_shards=whole("max_shards", max_shards))
 
     def _then(self, stage: Stage) -> Self:
         return self._with(stages=(*unwrap(self).stages, stage))
@@ -109,14 +133,14 @@ class RandomDataset(Dataset):
     def stream(self, shards: int = 1) -> "StreamDataset":
         """Read this dataset as a stream of `shards` consecutive ranges."""
         pipeline = unwrap(self)
-        if pipeline.cached is not None:
-            raise ConfigError("a stream has no cache; leave out .cache() or .stream()")
         source = Streamed(pipeline.source, whole("shards", shards, 1))
-        return cast(StreamDataset, wrap(replace(pipeline, source=source)))
+        return _streamed(replace(pipeline, source=source))
 
 
 class StreamDataset(Dataset):
     """A dataset that is read in order. Each shard is read by a fresh copy of it.
+
+    It may have `state_dict()` and `load_state_dict(state)`, for where its open shard stands.
 
     Attributes:
         shards: How many parts can be read independently.
@@ -146,22 +170,13 @@ class StreamDataset(Dataset):
         while count > 0 and (read := fields.count(fields.as_samples(self.next(count)))):
             count -= read
 
-    def interleave(self, lanes: int | None = None, window: int | None = None) -> Self:
-        """Set how many lanes the shards are dealt to, and how many samples a lane shuffles."""
-        given = {"lanes": lanes, "window": window}
+    def interleave(
+        self, lanes: int | None = None, window: int | None = None, memory: int | str | None = None
+    ) -> Self:
+        """Set the number of lanes, the samples that each shuffles, and the memory of them all."""
+        nbytes = None if memory is None else byte_count("memory", memory)
+        given = {"lanes": lanes, "window": window, "memory": nbytes}
         return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})
-
-
-class PackedStream(StreamDataset):
-    """A stream that reads packed columns. A loader keeps them so, unless `next` is overridden."""
-
-    @abstractmethod
-    def next_packed(self, count: int, /) -> Fields | None:
-        """Like `next`, with any of the columns in the forms of `data/columns.py`."""
-
-    def next(self, count: int, /) -> Any:
-        packed = self.next_packed(count)
-        return None if packed is None else fields.unpack(packed)
 
 
 class Adapter:
@@ -223,7 +238,15 @@ class _Piped:
         self._pipeline, self._source = pipeline, (source := pipeline.source)
         # The policies have defaults for these, which would hide the source's from __getattr__.
         for name in ("rowwise", "thread_safe", "shards", "repeatable", "shard_size", "skip"):
-            if hasattr(source, name):
+            if hasattr(source, name) and not pipeline.recounted:
+                setattr(self, name, getattr(source, name))
+        # A user's dataset may have had an attribute or method of its own before we had the verb.
+        for name in ("filter", "flat_map", "pack", "batch_by", "cycle"):
+            ours = getattr(Dataset, name)
+            if (
+                name in getattr(source, "__dict__", ())
+                or getattr(type(source), name, ours) is not ours
+            ):
                 setattr(self, name, getattr(source, name))
 
     def __getattr__(self, name: str) -> Any:
@@ -232,12 +255,14 @@ class _Piped:
         return getattr(self._source, name)
 
     def size(self) -> Any:
-        return self._source.size()
+        return self._pipeline.size if self._pipeline.recounted else self._source.size()
 
     def open(self, *shard: int) -> None:
         self._source.open(*shard)
 
     def next(self, which: Any, /) -> Any:
+        if self._pipeline.recounted:
+            raise ConfigError("this stream is made by a loader; try it with dl.Loader(workers=0)")
         samples = fields.as_samples(self._source.next(which))
         try:
             return stages.apply(self._pipeline.stages, samples) if fields.count(samples) else None
@@ -254,7 +279,29 @@ class PipedStream(_Piped, StreamDataset):
 
 
 def wrap(pipeline: Pipeline) -> Dataset:
-    return (PipedRandom if isinstance(pipeline.source, RandomDataset) else PipedStream)(pipeline)
+    return (PipedStream if is_stream(pipeline) else PipedRandom)(pipeline)
+
+
+def is_stream(pipeline: Pipeline) -> bool:
+    return pipeline.recounted or not isinstance(pipeline.source, RandomDataset)
+
+
+def _streamed(pipeline: Pipeline) -> StreamDataset:
+    if pipeline.cached is not None:
+        raise ConfigError("this makes a stream, and a stream has no cache; leave out .cache()")
+    return PipedStream(pipeline)
+
+
+def _recounted(dataset: Dataset, stage: Stage) -> StreamDataset:
+    pipeline = unwrap(dataset)
+    if pipeline.grouped:
+        raise ConfigError(f".batch_by() has made the batches, so put .{stage.verb}() before it")
+    if pipeline.size is not None:
+        raise ConfigError(
+            f"size= counts the samples that reach the loader, and .{stage.verb}() changes those. "
+            "Leave it out here, and end with .cycle(size)"
+        )
+    return _streamed(replace(pipeline, stages=(*pipeline.stages, stage)))
 
 
 def unwrap(dataset: Any) -> Pipeline:

@@ -2,10 +2,13 @@
 
 import traceback
 from contextlib import suppress
+from typing import Literal
 
 import msgspec
 
 from dataloader.errors import DataError, Error, ServiceError
+
+ASSUMED_LENGTH = 1000  # for `max_share`, while fewer samples than this have been seen
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True):
@@ -65,7 +68,7 @@ def _subclasses(kind: type[BaseException]) -> list[type[BaseException]]:
     return [kind, *(each for child in children for each in _subclasses(child))]
 
 
-MAX_TEXT = 20_000
+MAX_TEXT, MAX_NOTICE = 20_000, 1000
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if code not in (9, 10)
 }
@@ -76,6 +79,20 @@ def printable(text: str) -> str:
     if len(text) > MAX_TEXT:
         text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode().translate(_CONTROLS)
+
+
+class Notice(msgspec.Struct, frozen=True, array_like=True):
+    """What a trainer should hear of: a dropped sample, a damaged shard, or a likely mistake."""
+
+    kind: Literal["sample", "shard", "warning"]
+    text: str
+    allowed: int = 0  # how many shards may be damaged
+
+    @classmethod
+    def of(
+        cls, kind: Literal["sample", "shard", "warning"], text: str, allowed: int = 0
+    ) -> "Notice":
+        return cls(kind, printable(text[:MAX_NOTICE]), allowed)
 
 
 class Failed(Exception):

@@ -19,6 +19,7 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _SEQUENCES = (list, *PACKED)
 _SIZED = frozenset([np.ndarray, *_SEQUENCES])
+OBJECT_BYTES = 48
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
@@ -123,6 +124,12 @@ def count(samples: Samples) -> int:
     return next(iter(lengths.values()), 0)
 
 
+def common_length(columns: Fields) -> int | None:
+    """That of the columns, if there are any and they agree."""
+    lengths = {len(leaf) for _, leaf in leaves(columns) if _is_column(leaf)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
 def has_rows(columns: Fields, rows: int) -> bool:
     """Whether every field is a column of that length, so that they can be cut into batches."""
     return all(_is_column(leaf) and len(leaf) == rows for _, leaf in leaves(columns))
@@ -158,6 +165,26 @@ def stack(samples: Samples) -> Fields:
     return _stack_fields([as_fields(sample) for sample in samples]) if samples else {}
 
 
+def with_nulls(samples: Samples) -> Samples:
+    """Samples that all have the same fields, at every depth: None where one had not."""
+    if not isinstance(samples, list) or not all(isinstance(s, dict | None) for s in samples):
+        return samples
+    rows = [sample or {} for sample in samples]
+    if not (names := dict.fromkeys(itertools.chain(*rows))):
+        return samples
+    columns = [with_nulls([row.get(name) for row in rows]) for name in names]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def with_field(samples: Samples, name: str | None, value: Any) -> Samples:
+    """With one more field that has the same value in all, unless there is no `name`."""
+    if name is None:
+        return samples
+    if isinstance(samples, list):
+        return [{**as_fields(sample), name: value} for sample in samples]
+    return {**samples, name: [value] * count(samples)}
+
+
 def _stack_fields(samples: Sequence[Mapping[str, Any]]) -> Fields:
     for sample in samples:
         _check_names(samples[0], sample)
@@ -175,7 +202,7 @@ def stack_column(values: list[Any]) -> Any:
         return np.asarray(values)
     if all(issubclass(kind, Mapping) for kind in kinds):
         return _stack_fields(values)
-    arrays = values if kinds == {np.ndarray} else [_as_array(value) for value in values]
+    arrays = values if kinds == {np.ndarray} else [as_array(value) for value in values]
     if any(array is None for array in arrays):
         return values
     if len({array.shape for array in arrays}) > 1:
@@ -186,7 +213,7 @@ def stack_column(values: list[Any]) -> Any:
     return out
 
 
-def _as_array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     """`value` as an array if it is made of numbers, else None."""
     if isinstance(value, str | bytes):
         return None
@@ -301,6 +328,12 @@ def join(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
     return list(arrange([sample for part in parts for sample in split(part)]))
 
 
+def gathered(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
+    """Like `join`, for parts that need not have the same fields. Those become a list."""
+    names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
+    return join(parts if len(names) == 1 else [split(part) for part in parts], rows)
+
+
 def _join_columns(*columns: Any) -> Any:
     if not _is_column(columns[0]):
         return columns[0]
@@ -311,12 +344,19 @@ def _join_columns(*columns: Any) -> Any:
     return packed.concatenate(columns)
 
 
-def weigh(value: Any) -> int:
-    """Roughly how many bytes `value` holds; a list is judged by its first item."""
-    if isinstance(value, dict):
-        return sum(map(weigh, value.values()))
-    if isinstance(value, tuple):
-        return sum(map(weigh, value))
+def weigh(value: Any, looked_at: int = 1) -> int:
+    """Roughly how many bytes `value` holds. A list is judged by so many of its first items.
+
+    It decides where shuffle windows end, so it must not depend on the version of Python.
+    """
+    if isinstance(value, str | bytes):
+        return OBJECT_BYTES + len(value)
+    if isinstance(value, dict | tuple):
+        inner = value.values() if isinstance(value, dict) else value
+        return OBJECT_BYTES + sum(weigh(each, looked_at) for each in inner)
     if isinstance(value, list):
-        return len(value) * weigh(value[0]) if value else 0
-    return max(getattr(value, "nbytes", 0), sys.getsizeof(value))
+        first = value[:looked_at]
+        return len(value) * sum(weigh(each, looked_at) for each in first) // (len(first) or 1)
+    if type(value) is Lists:
+        return value.offsets.nbytes + weigh(value["values"], looked_at)
+    return int(getattr(value, "nbytes", OBJECT_BYTES))

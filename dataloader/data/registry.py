@@ -43,6 +43,12 @@ _BUILT_IN = {
     "random_resized_crop": "dataloader.transforms.geometry:RandomResizedCrop",
     "resize": "dataloader.transforms.geometry:Resize",
 }
+# Users' programs may have registered these names before we had them. Theirs then win.
+_NEWER = {
+    "budget": "dataloader.plan.weighted:BudgetSampler",
+    "text": "dataloader.sources.lines:Text",
+    "tokenize": "dataloader.transforms.text:Tokenize",
+}
 _factories: dict[str, Factory] = {}
 
 
@@ -68,7 +74,11 @@ def _path(factory: Factory) -> str:
 
 def find(name: str) -> Factory:
     """The factory registered as `name`, or the one at "module:attribute"."""
-    if ":" in (path := _BUILT_IN.get(name, name)):
+    path = _BUILT_IN.get(name, name)
+    if name in _NEWER:
+        _load_plugins()
+        path = name if name in _factories else _NEWER[name]
+    if ":" in path:
         try:
             factory: Factory = pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:
@@ -82,7 +92,7 @@ def find(name: str) -> Factory:
 def names() -> list[str]:
     """All that is registered, including by other packages."""
     _load_plugins()
-    return sorted({*_BUILT_IN, *_factories})
+    return sorted({*_BUILT_IN, *_NEWER, *_factories})
 
 
 @cache

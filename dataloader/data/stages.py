@@ -84,7 +84,7 @@ class StageFailure(Exception):
 class Stage:
     """One verb's function. `verb` decides what it is given."""
 
-    verb: Literal["map", "map_batches", "collate"]
+    verb: Literal["map", "map_batches", "collate", "filter", "flat_map", "pack", "batch_by"]
     function: Callable[[Any], Any]
 
     def __post_init__(self) -> None:
@@ -97,18 +97,35 @@ class Stage:
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
+        name: str = getattr(self.function, "__name__", type(self.function).__name__)
+        if self.verb in ("pack", "batch_by"):
+            return self.verb
+        return f"{self.verb}({name})" if self.recounts else name
+
+    @property
+    def recounts(self) -> bool:
+        return self.verb in ("filter", "flat_map", "pack", "batch_by")
 
     @property
     def random(self) -> bool:
-        if is_rowwise(self.function):
+        if self.verb == "pack" or is_rowwise(self.function):
             return False
         return not isinstance(self.function, Transform) or self.function.random
 
     @property
     def per_sample(self) -> bool:
         declared = self.function.level if isinstance(self.function, Transform) else "samples"
-        return self.verb == "map" and declared == "samples"
+        return self.verb in ("map", "filter", "flat_map", "batch_by") and declared == "samples"
+
+    @property
+    def stacks(self) -> bool:
+        """Whether its function is given fields."""
+        return self.verb in ("map", "map_batches") and not self.per_sample
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each sample is known to stay in its place."""
+        return self.per_sample or isinstance(self.function, TensorTransform)
 
     def declares(self, trait: str) -> bool:
         """Whether the function is a `Transform` with one of the traits listed there."""
@@ -123,13 +140,15 @@ class Stage:
                 return done
             if self.verb == "collate":
                 return fields.as_columns(self.function(fields.split(samples)))
+            if self.verb == "pack":
+                return self.function(samples)  # type: ignore[no-any-return]
             columns = fields.stack(samples)
             if not isinstance(self.function, TensorTransform):
                 fields.refuse_ragged(columns)
             return fields.as_columns(self.function(columns))
         except Exception as error:
             row = len(done) if self.per_sample else None
-            separable = self.per_sample or self.declares("_separable")
+            separable = self.per_sample or self.verb == "pack" or self.declares("_separable")
             raise StageFailure(self.name, separable=separable, row=row) from error
 
 
@@ -152,15 +171,18 @@ def not_rowwise() -> ConfigError:
     )
 
 
-def apply(stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None) -> Samples:
+def apply(
+    stages: Sequence[Stage], samples: Samples, watch: Stopwatch | None = None, sparse: bool = False
+) -> Samples:
+    """If `sparse`, samples need not all have the same fields."""
     moved = False  # whether a stage may have reordered or dropped samples
     for stage in stages:
         try:
-            samples = stage(samples)
+            samples = stage(fields.with_nulls(samples) if sparse and stage.stacks else samples)
         except StageFailure as failure:
             failure.row = None if moved else failure.row
             raise
         if watch:
             watch.lap(stage.name)
-        moved |= not (stage.per_sample or isinstance(stage.function, TensorTransform))
+        moved |= not stage.keeps_rows
     return samples

@@ -21,8 +21,10 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.data.context import is_generator
-from dataloader.data.dataset import Pipeline, origin
+from dataloader.data.dataset import origin
 from dataloader.data.failure import printable
+from dataloader.data.pipeline import Pipeline
+from dataloader.data.streams import PAGES
 from dataloader.errors import ConfigError
 from dataloader.execute.store import SharedStore, table_size
 from dataloader.plan.spec import Spec
@@ -44,7 +46,7 @@ class Contents(msgspec.Struct):
     parts: dict[str, list[Range]]  # each part's pickle, then its large arrays
     python: tuple[int, int]
     files: list[bytes]  # what the dataset names, for another host to check
-    store: Range  # for `dataset.cache()`: a hole in the file until it is used
+    store: Range  # for `dataset.cache()` and resident tables: a hole in the file until it is used
 
 
 class FrozenPipeline:
@@ -60,17 +62,19 @@ class FrozenPipeline:
 
     @classmethod
     def freeze(cls, pipeline: Pipeline, spec: Spec, settings: Settings) -> "FrozenPipeline":
-        if settings.threads > 1 and not getattr(pipeline.source, "thread_safe", False):
+        sources = [leaf.source for leaf in pipeline.leaves()]
+        if settings.threads > 1 and not any(getattr(s, "thread_safe", 0) for s in sources):
             log.warning(
                 "threads= is unused: %s is not a random dataset with thread_safe set", spec.name
             )
         # Apart, since each shard needs a fresh source, and the coordinator only the sampling.
-        verbs = replace(pipeline, source=None, sampling=None)
-        values = {"source": pipeline.source, "verbs": verbs, "sampling": pipeline.sampling}
+        verbs = replace(pipeline.with_sources(lambda _: None), sampling=None)
+        values = {f"source {number}": source for number, source in enumerate(sources)}
+        values |= {"verbs": verbs, "sampling": pipeline.sampling}
         try:
             pickled = {name: _dump(value) for name, value in values.items()}
         except Exception as error:
-            raise ConfigError(_explain(pipeline, spec, error)) from error
+            raise ConfigError(_explain(pipeline, sources, error)) from error
         size, places = 0, {}
         for name, part in pickled.items():
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
@@ -83,7 +87,7 @@ class FrozenPipeline:
             path,
             places,
             sys.version_info[:2],
-            _files(pipeline),
+            [name for source in sources for name in _files(source)],
             store,
         )
         memory = reserve("pipeline", size)
@@ -127,13 +131,13 @@ class FrozenPipeline:
         self._file.close()
 
     def store(self) -> SharedStore:
-        """The memory of `dataset.cache()`, which unlike the parts is shared."""
-        return SharedStore(self.fd, *self._contents.store, self.spec.identity["size"])
+        """The memory of `dataset.cache()` or of resident tables. Unlike the parts, it is shared."""
+        return SharedStore(self.fd, *self._contents.store, _slots(self.spec))
 
 
-def _files(pipeline: Pipeline) -> list[bytes]:
+def _files(source: Any) -> list[bytes]:
     """The existing files and folders among a dataset's attributes, and first in its lists."""
-    values = list(getattr(origin(pipeline.source), "__dict__", {}).values())
+    values = list(getattr(origin(source), "__dict__", {}).values())
     lists = [
         each
         for each in values
@@ -149,11 +153,18 @@ def _files(pipeline: Pipeline) -> list[bytes]:
 
 
 def _store_size(pipeline: Pipeline, spec: Spec) -> int:
+    if spec.lanes:  # a table's size is only estimated, and room that is not used costs nothing
+        resident = sum(reading.resident for reading in spec.lanes.readings)
+        return resident and table_size(_slots(spec)) + 4 * resident + CHUNK_BYTES
     if pipeline.cached is None:
         return 0
     memory = usable_memory()
     limit = min(memory, pipeline.cache_limit or memory // 2)
-    return table_size(spec.identity["size"]) + limit
+    return table_size(_slots(spec)) + limit
+
+
+def _slots(spec: Spec) -> int:
+    return PAGES * len(spec.lanes.readings) if spec.lanes else int(spec.identity["size"])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -197,10 +208,10 @@ def _map_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> 
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
-def _explain(pipeline: Pipeline, spec: Spec, error: Exception) -> str:
+def _explain(pipeline: Pipeline, sources: list[Any], error: Exception) -> str:
     """Name the attribute that cannot be copied."""
-    suspects = {spec.name: origin(pipeline.source)}
-    suspects |= {stage.name: stage.function for stage in pipeline.stages}
+    suspects = {type(each).__name__: each for each in map(origin, sources)}
+    suspects |= {stage.name: stage.function for each in pipeline.walk() for stage in each.stages}
     suspects[type(pipeline.sampling).__name__] = pipeline.sampling
     path: list[str] = []
     while len(path) < 8 and (name := next((n for n, v in suspects.items() if _fails(v)), None)):

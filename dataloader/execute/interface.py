@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from dataloader.data.failure import Notice
 from dataloader.data.timing import Stopwatch
-from dataloader.plan.orders import Order, Scan, Scanned
+from dataloader.plan.orders import Mark, Order, Scan, Scanned
 from dataloader.plan.spec import Spec
 from dataloader.transport.codec import Arena
 
@@ -18,7 +19,21 @@ class Maker(ABC):
         self.reading = f"{spec.name}.next"  # the name of the stage that reads the dataset
         # Told what is about to be done and to which sample, in case that kills the process.
         self.note: Callable[[str, int | None], None] = _ignore
-        self.watch = Stopwatch()  # its caller puts a new one here for each task
+        self.watch = Stopwatch()
+        # What there is to tell, until its caller takes it away. A mark is the one after that batch.
+        self.notices: list[Notice] = []
+        self.marks: list[tuple[int, Mark]] = []
+
+    def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
+        """A task begins. It came with these marks, and so many jobs read the pipeline."""
+        self.watch = Stopwatch()
+        self.marks.clear()
+        return self.watch
+
+    @property
+    def lane_seconds(self) -> float:
+        """The task's time in a stream's lanes, which each worker that shares one must spend."""
+        return 0
 
     def at_once(self, order: Order, at: int) -> int:
         """How many of an order's batches, from the one `at` that place, to make in one pass."""

@@ -2,28 +2,32 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from dataloader.data import fields, stages
 from dataloader.data.batch import Fields, Indices
+from dataloader.data.blame import skippable
 from dataloader.data.context import Key, Scope, is_generator
-from dataloader.data.dataset import Pipeline, origin
-from dataloader.data.failure import Failed, Failure
+from dataloader.data.dataset import RandomDataset, origin
+from dataloader.data.failure import Failed, Failure, Notice
+from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
-from dataloader.execute.blame import skippable
+from dataloader.data.timing import Stopwatch
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.interface import Maker
+from dataloader.execute.lanes import chains_of
 from dataloader.execute.rows import IndexRows, LaneRows, Rows, index_reader
-from dataloader.plan.orders import Cut, Order, Piece, Scan, Scanned
+from dataloader.plan.orders import Cut, Mark, Order, Scan, Scanned
 from dataloader.plan.signature import code_digest
 from dataloader.plan.stream.reader import Readers
-from dataloader.plan.stream.shards import Stream
+from dataloader.plan.stream.windows import Witness
 from dataloader.transport import codec
 from dataloader.transport.codec import Arena
 from dataloader.transport.messages import MAX_BYTES
@@ -36,58 +40,86 @@ class PipelineMaker(Maker):
 
     def __init__(self, frozen: FrozenPipeline) -> None:
         super().__init__(spec := frozen.spec)
+        self._frozen = frozen  # its file stays open for as long as this lives
         verbs: Pipeline
         verbs, owned = frozen.load("verbs")
-        # A stream loads a fresh copy for each shard. This one does its imports before any fork.
-        self._dataset, datasets = frozen.load("source")
-        self._frozen, self._stages, self._owned = frozen, verbs.stages, list(owned)
-        self.code = code_digest(replace(verbs, source=self._dataset))
+        # A stream loads a fresh copy for each shard. These do their imports before any fork.
+        loaded = [frozen.load(f"source {number}") for number in range(len(verbs.leaves()))]
+        pipeline = verbs.with_sources(partial(next, (dataset for dataset, _ in loaded)))
+        self.code, self._stages, self._owned = code_digest(pipeline), verbs.stages, list(owned)
+        self._unopened = [each for each, _ in loaded if isinstance(each, RandomDataset)]
+        self._owned += [g for each, owns in loaded if isinstance(each, RandomDataset) for g in owns]
+        self._witness = Witness(
+            lambda text: self.note(text, None), self.reading, self.watch, self.notices
+        )
+        self._cache, self._readers, self._sparse = None, Readers(spec, ()), False
+        if spec.lanes:
+            chains = chains_of(frozen, pipeline, self._owned, self._witness)
+            self._readers = Readers(spec, chains)
+            self._stages, self._sparse = chains[0].per_batch, chains[0].sparse
+        else:
+            self._read = index_reader(pipeline.source, frozen.settings.threads)
+        source, recounted = (
+            origin(pipeline.source) if spec.layouts[1:] else pipeline.source,
+            pipeline.recounted,
+        )
         self._random = any(stage.random for stage in self._stages)
-        parts = self._dataset, *(stage.function for stage in verbs.stages)
-        self._rowwise = all(map(is_rowwise, parts))
-        self._fuses = self._rowwise and spec.max_skipped is None and not spec.live
+        self._random |= not spec.lanes and not (source.thread_safe or is_rowwise(source))
+        parts = source, *(stage.function for stage in self._stages)
+        self._rowwise = not recounted and all(map(is_rowwise, parts))
+        self._fuses = self._rowwise and spec.max_skipped is None and not (spec.live or spec.grouped)
         self._failing: Order | None = None  # the last that could not be made in one pass
         self._form: list[Any] | None = None  # of the last batch, if it was all arrays
-        self._cache = None
+        self._recounting = [stage.name for stage in self._stages if stage.verb == "map_batches"]
         if verbs.cached is not None:
             before, self._stages = self._stages[: verbs.cached], self._stages[verbs.cached :]
             self._cache = Cache(frozen.store(), before, self._stages, self._owned)
-        self._opened = spec.lanes is not None
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
-        if spec.lanes:
-            sizes, rowwise = frozen.load("sampling")[0], is_rowwise(self._dataset) and not datasets
-            fresh = partial(frozen.load, "source")
-            stream = Stream(spec, sizes, fresh, lambda text: self.note(text, None), rowwise)
-            self._readers = Readers(stream)
-        else:
-            self._owned += datasets
-            self._read = index_reader(self._dataset, frozen.settings.threads)
-            self._random |= not (self._dataset.thread_safe or is_rowwise(self._dataset))
+
+    def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
+        self._readers.begin(marks, jobs)
+        self._witness.watch = super().begin_task()
+        return self.watch
+
+    @property
+    def lane_seconds(self) -> float:
+        return self._readers.seconds
 
     def at_once(self, order: Order, at: int) -> int:
         """Most of a cheap batch's cost is the interpreter's, which is the same for any pass."""
-        fuses = self._fuses and self._opened and not self._owned and order is not self._failing
+        fuses = self._fuses and not (self._unopened or self._owned) and order is not self._failing
         return order.span.count - at if fuses else 1
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
-        if not self._opened:
+        if self._unopened:
             self._open()
         if count > 1:
             wanted = arena.wanted
             with suppress(Failed, StageFailure):  # alone, each batch gets its own error
                 if self._write_run(order, at, count, arena):
-                    return count
+                    return self._mark(order, at, count)
             arena.abandon(wanted)
             self._failing = order
-        cut = order.cut_at(at)
-        self._write_batch(self._rows(order, at, 1, cut), cut, arena, careful)
-        return 1
+        source = self._rows(order, at, 1, cut := order.cut_at(at))
+        if self.spec.grouped:  # to the plan, the whole batch was one sample
+            cut = Cut(cut.epoch, cut.start, cut.count * source.count, cut.pad * source.count)
+        self._write_batch(source, cut, arena, careful)
+        return self._mark(order, at, 1)
+
+    def _mark(self, order: Order, at: int, count: int) -> int:
+        """Note where the lanes go on after these batches, and return their count."""
+        if order.pieces and self.spec.layouts[order.span.share.layout].marked:
+            for made in range(at, at + count):
+                marks = filter(None, map(self._readers.mark, order.pieces_at(made)))
+                self.marks += ((order.span.numbers[made], mark) for mark in marks)
+        return count
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
         """Samples that cannot be carried are left for the worker that needs them to read again."""
         try:
+            self._open()
             if not scan.carry:
                 return self._readers.scan(scan.piece, until)
             parts = self._readers.read(scan.piece)
@@ -103,18 +135,20 @@ class PipelineMaker(Maker):
 
     def _rows(self, order: Order, at: int, count: int, cut: Cut) -> Rows:
         if not self.spec.lanes:
-            each = max(1, cut.count)
-            indices = np.frombuffer(order.indices, np.int64, count * each, at * each * 8)
-            return IndexRows(self.spec, self._read, cut, indices)
+            each = len(order.indices) // order.span.count
+            indices = np.frombuffer(order.indices, np.int64, count * each // 8, at * each)
+            return IndexRows(
+                self.spec, self._read, cut, indices[indices >= 0] if self.spec.grouped else indices
+            )
         pieces = order.pieces_at(at)
         if count > 1 and order.lane_stride == cut.count:  # the run is one stretch of its lane
             (first,) = pieces
-            pieces = (Piece(first.epoch, first.lane, first.start, first.start + count * cut.count),)
+            pieces = (msgspec.structs.replace(first, stop=first.start + count * cut.count),)
         else:
             pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
         carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
         copies = bool(self._stages) or not self._rowwise
-        rows = LaneRows(self._readers, cut, pieces, carried, copies)
+        rows = LaneRows(self._readers, cut, pieces, carried, copies, self.spec.grouped)
         self.note("", None)
         return rows
 
@@ -144,6 +178,8 @@ class PipelineMaker(Maker):
             if not had_torch and "torch" in sys.modules:
                 continue  # it was imported just now, so it was neither seeded nor watched
             if failure is None:
+                if self._recounting:
+                    self._check_rows(columns, size)
                 facts = [size, cut.pad + len(skipped), skipped]
                 return self._send_batch(arena, columns, source.indices(rows), facts)
             bad = self._culprits(source, rows, key, failure)
@@ -151,6 +187,16 @@ class PipelineMaker(Maker):
             good = good[~np.isin(good, list(bad))]
             if not len(good):
                 good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
+
+    def _check_rows(self, columns: Fields, size: int) -> None:
+        if fields.common_length(columns) not in (None, size):
+            text = (
+                f"map_batches({', '.join(self._recounting)}) changes the number of rows, but a "
+                "batch's .size and .pad count the samples that went in, so its repeats cannot be "
+                "told apart. To drop or add samples, use .filter or .flat_map"
+            )
+            self.notices.append(Notice.of("warning", text))
+            self._recounting = []
 
     def _send_batch(
         self, arena: Arena, columns: Fields, index: Indices | None, facts: list[Any]
@@ -166,18 +212,22 @@ class PipelineMaker(Maker):
         return b"batch", self.spec.seed, cut.epoch, cut.start
 
     def _open(self) -> None:
-        self.note(f"{self.spec.name}.open", None)
-        try:
-            with Scope((b"open", self.spec.seed)) as scope:
-                scope.seed(self._owned)
-                self._dataset.open()
-        except Exception as error:
-            raise Failed(Failure.of(error, f"{self.spec.name}.open", "a new worker")) from error
-        attributes = getattr(origin(self._dataset), "__dict__", {}).values()
-        self._owned += [new for new in attributes if is_generator(new) and new not in self._owned]
-        self._opened = True
-        self.note("", None)
-        self.watch.lap(f"{self.spec.name}.open")
+        while self._unopened:
+            name = f"{type(origin(dataset := self._unopened[0])).__name__}.open"
+            self.note(name, None)
+            try:
+                with Scope((b"open", self.spec.seed)) as scope:
+                    scope.seed(self._owned)
+                    dataset.open()
+            except Exception as error:
+                raise Failed(Failure.of(error, name, "a new worker")) from error
+            attributes = getattr(origin(dataset), "__dict__", {}).values()
+            self._owned += [
+                new for new in attributes if is_generator(new) and new not in self._owned
+            ]
+            self._unopened.pop(0)
+            self.note("", None)
+            self.watch.lap(name)
 
     def _run(self, source: Rows, rows: Indices, scope: Scope) -> Fields:
         with scope:
@@ -193,9 +243,9 @@ class PipelineMaker(Maker):
                     samples = fields.unshare(samples)
             self.watch.lap("cache" if self._cache else self.reading)
             if self._stages:
-                samples = stages.apply(self._stages, samples, self.watch)
+                samples = stages.apply(self._stages, samples, self.watch, self._sparse)
             try:
-                columns = fields.stack(samples)
+                columns = fields.stack(fields.with_nulls(samples) if self._sparse else samples)
                 fields.refuse_ragged(columns)
             except Exception as error:
                 raise StageFailure("stacking") from error

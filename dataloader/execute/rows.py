@@ -21,6 +21,8 @@ from dataloader.plan.stream.reader import Readers
 class Rows(Protocol):
     """Rows past the end are neighbouring samples, to stand in when all are skipped."""
 
+    count: int
+
     def read(self, rows: Indices) -> Samples: ...
     def indices(self, rows: Indices) -> Indices | None: ...
     def name(self, rows: Indices) -> str: ...
@@ -51,6 +53,7 @@ class IndexRows:
         self, spec: Spec, read: Callable[[Indices], Samples], cut: Cut, indices: Indices
     ) -> None:
         self._spec, self._read, self._cut, self._indices = spec, read, cut, indices
+        self.count = len(indices)
 
     def indices(self, rows: Indices) -> Indices:
         if (beyond := rows.item(0) - len(self._indices)) >= 0:
@@ -60,7 +63,8 @@ class IndexRows:
 
     def read(self, rows: Indices) -> Samples:
         cut, size = self._cut, self._spec.size
-        if size and cut.count and cut.start + cut.count > size:  # it runs on into the next epoch
+        runs_on = size and cut.count and cut.start + cut.count > size  # into the next epoch
+        if size and runs_on and not self._spec.grouped:
             set_row_epochs(cut.epoch + (cut.start + np.minimum(rows, cut.count - 1)) // size)
         try:
             return self._read(self.indices(rows))
@@ -87,6 +91,7 @@ class LaneRows:
         pieces: Sequence[Piece],
         carried: Sequence[Samples | None],
         copies: bool,
+        grouped: bool,
     ) -> None:
         self._readers, self._cut, self._last, self._copies = readers, cut, pieces[-1], copies
         parts = []
@@ -100,25 +105,29 @@ class LaneRows:
             self._samples = fields.join(parts)
         except ValueError as error:
             raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
-        self._count = fields.count(self._samples)
-        if self._count != sum(piece.stop - piece.start for piece in pieces):
+        if fields.count(self._samples) != sum(piece.stop - piece.start for piece in pieces):
             message = "a stream was shorter on a second reading; set repeatable = False on it"
             raise Failed(Failure(message))
+        self._samples, self._grouped = self._samples[0] if grouped else self._samples, grouped  # type: ignore[index]
+        self.count = fields.count(self._samples)
 
     def indices(self, rows: Indices) -> None:
         return None
 
     def read(self, rows: Indices) -> Samples:
-        if (beyond := int(rows[0]) - self._count) < 0:
-            whole = np.array_equal(rows, np.arange(self._count))
+        if (beyond := int(rows[0]) - self.count) < 0:
+            whole = np.array_equal(rows, np.arange(self.count))
             if whole and not self._copies:
                 return self._samples
             return fields.take(self._samples, None if whole else rows)
         found = (self._readers.read(piece) for piece in self._readers.near(self._last, beyond))
-        return fields.take(next(filter(None, found))[0], np.zeros(len(rows), np.int64))
+        near: Any = next(filter(None, found))[0]
+        return fields.take(near[0] if self._grouped else near, np.zeros(len(rows), np.int64))
 
     def name(self, rows: Indices) -> str:
         first = f"position {self._cut.start + rows[0]} of epoch {self._cut.epoch}"
+        if self._grouped:
+            first = f"row {rows[0]} of batch {self._cut.start} of epoch {self._cut.epoch}"
         return (
             f"the sample at {first}" if len(rows) == 1 else f"the {len(rows)} samples from {first}"
         )

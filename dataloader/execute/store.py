@@ -1,4 +1,4 @@
-"""The memory behind `dataset.cache()`: part of a file that all of a host's workers share.
+"""The memory of `dataset.cache()` and resident tables: part of a file that a host's workers share.
 
 It holds a count of bytes used, then a slot per sample, then entries. An entry is written in full
 before its slot points to it, and never changes, so a worker killed midway only wastes some room.

@@ -1,37 +1,108 @@
 """A position as JSON-safe data, with what is needed to refuse it for another pipeline."""
 
-from collections.abc import Mapping
-from typing import Any
+import base64
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
+from dataloader.data.weights import Steps, check_agreement
 from dataloader.errors import ConfigError
+from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
 
-VERSION = 1
+VERSION = 2  # version 1 is the same, without `weights` and `marks`
 
 
-class State(msgspec.Struct):
+class State(msgspec.Struct, omit_defaults=True):
     version: int
     epoch: Count
     samples: Count
     pipeline: dict[str, Any]
     skipped: Count = 0
+    weights: Steps = []
+    marks: str = ""  # Base64 of zlib of msgpack: the lanes' stamp, and a list of marks
 
 
-def save(spec: Spec, position: Position, skipped: int) -> dict[str, Any]:
+class Restored(NamedTuple):
+    position: Position
+    skipped: int
+    layout: int
+    marks: list[Mark]
+
+
+def save(
+    spec: Spec, position: Position, skipped: int, layout: int, marks: Iterable[Mark]
+) -> dict[str, Any]:
     _refuse_live(spec)
-    return msgspec.structs.asdict(State(VERSION, *position, dict(spec.identity), skipped))
+    state: dict[str, Any] = {
+        "version": VERSION,
+        "epoch": position.epoch,
+        "samples": position.samples,
+    }
+    state |= {
+        "pipeline": dict(spec.first_identity or {} if layout else spec.identity),
+        "skipped": skipped,
+    }
+    if spec.weights:
+        state["weights"] = [[start, dict(weights)] for start, weights in spec.weights.steps]
+    useful = (mark for mark in marks if spec.endless or mark.epoch >= position.epoch)
+    if kept := sorted(useful, key=lambda mark: mark.key):
+        data = msgspec.msgpack.encode((spec.layouts[layout].stamp, kept))
+        state["marks"] = base64.b64encode(zlib.compress(data)).decode()
+    return state
 
 
-def restore(spec: Spec, saved: Mapping[str, Any], strict: bool) -> tuple[Position, int]:
+def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
+    """`saved` is one state, or a list of several ranks' states at one step."""
     _refuse_live(spec)
+    state, *others = map(_parse, saved if isinstance(saved, list | tuple) and saved else [saved])
+    for other in others:
+        if (other.epoch, other.samples, other.pipeline) != (
+            state.epoch,
+            state.samples,
+            state.pipeline,
+        ):
+            raise ConfigError(
+                "these states are not from one step of one job: they are at sample "
+                f"{state.samples} of epoch {state.epoch}, and {other.samples} of epoch {other.epoch}"
+            )
+    # A state from before there was a choice of layouts does not say how its stream was read.
+    layout = int(spec.first_identity is not None and "reading" not in state.pipeline)
+    then, now = state.pipeline, spec.first_identity or {} if layout else spec.identity
+    changed = [key for key in {**now, **then} if then.get(key) != now.get(key)]
+    marks = [
+        mark for each in (state, *others) for mark in _marks(spec, layout, each, bool(changed))
+    ]
+    try:
+        _check_weights(spec, state, marks)
+        if changed:
+            listing = "; ".join(f"{k} was {then.get(k)!r} and is {now.get(k)!r}" for k in changed)
+            raise ConfigError(f"this state is from another pipeline: {listing}")
+    except ConfigError as error:
+        if strict:
+            raise ConfigError(
+                f"{error}. Pass strict=False to resume at its position anyway"
+            ) from None
+        marks = []
+    samples = state.samples
+    if spec.lanes and not spec.repeat and changed:
+        samples -= samples % spec.batch_size  # a stream can only be entered between batches
+    epoch = 0 if spec.endless and spec.size is None else state.epoch
+    return Restored(
+        Position(epoch, samples), max(each.skipped for each in (state, *others)), layout, marks
+    )
+
+
+def _parse(saved: Any) -> State:
     version = saved.get("version") if isinstance(saved, Mapping) else None
-    if isinstance(version, int) and version != VERSION:
+    if isinstance(version, int) and not 1 <= version <= VERSION:
         raise ConfigError(
-            f"this state has format version {version}, and this release reads version {VERSION}; "
-            "upgrade dataloader"
+            f"this state has format version {version}, and this release reads versions 1 to "
+            f"{VERSION}; upgrade dataloader"
         )
     try:
         state = msgspec.convert(saved, State)
@@ -41,20 +112,39 @@ def restore(spec: Spec, saved: Mapping[str, Any], strict: bool) -> tuple[Positio
         raise ConfigError(
             f"this state is damaged: no job comes to sample {state.samples} of epoch {state.epoch}"
         )
-    then, now = state.pipeline, spec.identity
-    changed = [key for key in {**now, **then} if then.get(key) != now.get(key)]
-    if changed and strict:
-        listing = "; ".join(
-            f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in changed
-        )
-        raise ConfigError(
-            f"this state is from another pipeline: {listing}. "
-            "Pass strict=False to resume at its position anyway"
-        )
-    samples = state.samples
-    if spec.lanes and not spec.repeat and changed:
-        samples -= samples % spec.batch_size  # a stream can only be entered between batches
-    return Position(state.epoch, samples), state.skipped
+    return state
+
+
+def _marks(spec: Spec, layout: int, state: State, changed: bool) -> list[Mark]:
+    """Those that are good for this pipeline. With other weights, they still say how far it came."""
+    if not state.marks or not spec.layouts:
+        return []
+    try:
+        data = zlib.decompress(base64.b64decode(state.marks))
+        stamp, marks = msgspec.msgpack.decode(data, type=tuple[str, list[Mark]])
+    except (ValueError, zlib.error, msgspec.DecodeError):
+        why = "its marks are damaged"
+    else:
+        if changed or stamp == spec.layouts[layout].stamp:
+            return marks
+        why = "the code of the stages that decide which samples there are has changed"
+    warnings.warn(
+        f"to resume from this state, the stream is read again up to there: {why}", stacklevel=5
+    )
+    return []
+
+
+def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
+    if not (spec.weights and state.weights):
+        return
+    size = spec.identity.get("size") or 0
+    position = {
+        "samples": state.epoch * size + state.samples,
+        "epochs": (state.epoch + (state.samples > 0)) * size,
+        "marks": max((mark.mixed for mark in marks), default=state.epoch * size + state.samples),
+        "unknown": 2**63 - 1,
+    }[spec.weights.told_by]
+    check_agreement(state.weights, spec.weights.steps, position)
 
 
 def _refuse_live(spec: Spec) -> None:

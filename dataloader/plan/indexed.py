@@ -7,18 +7,39 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.batch import Indices
+from dataloader.data.columns import Lists, offsets_of
 from dataloader.data.context import Scope
 from dataloader.data.failure import Failure
 from dataloader.plan.interface import Needed, Plan, Planned, no_such_batch
 from dataloader.plan.orders import MAX_INDICES, Cut, Need, Order, Sample, cut_of
-from dataloader.plan.samplers import Sampler, SeekableSampler
+from dataloader.plan.samplers import SeekableSampler
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 
 BLOCK = 1 << 16  # indices computed at once, which takes about a millisecond
 
 
-class IndexedPlan(Plan):
+class SampledPlan(Plan):
+    """It learns what a user's sampler gives in each epoch."""
+
+    def _sampled(self, epoch: int, share: Share) -> Any:
+        """That, or a `Failure`, or what is `Needed`."""
+        self.learnt.use(epoch, share)
+        answer = self.learnt.setdefault(epoch, None)
+        return Needed([Sample(epoch)]) if answer is None else answer
+
+    def learn(self, need: Need, answer: Any) -> None:
+        assert isinstance(need, Sample)
+        if need.epoch in self.learnt:
+            self.learnt[need.epoch] = answer
+
+    def retry(self, share: Share) -> None:
+        for epoch in self.learnt.used_by(share):
+            if isinstance(self.learnt[epoch], Failure):
+                del self.learnt[epoch]
+
+
+class IndexedPlan(SampledPlan):
     """Without a seekable sampler, it needs each epoch's indices in full."""
 
     def __init__(self, spec: Spec, sampler: SeekableSampler | None) -> None:
@@ -61,10 +82,7 @@ class IndexedPlan(Plan):
                 if self._sampler:
                     part = self._block(epoch, start // BLOCK)[start % BLOCK :][:left]
                 else:
-                    self.learnt.use(epoch, share)
-                    if (indices := self.learnt.setdefault(epoch, None)) is None:
-                        return Needed([Sample(epoch)])
-                    if isinstance(indices, Failure):
+                    if isinstance(indices := self._sampled(epoch, share), Failure | Needed):
                         return indices
                     part = indices[start : min(start + left, self._size)]
                 parts.append(part.tobytes())
@@ -77,34 +95,49 @@ class IndexedPlan(Plan):
         assert self._sampler
         return self._sampler._between(epoch, block * BLOCK, min((block + 1) * BLOCK, self._size))
 
-    def learn(self, need: Need, answer: Indices | Failure) -> None:
-        assert isinstance(need, Sample)
-        if need.epoch in self.learnt:
-            self.learnt[need.epoch] = answer
-
-    def retry(self, share: Share) -> None:
-        for epoch in self.learnt.used_by(share):
-            if isinstance(self.learnt[epoch], Failure):
-                del self.learnt[epoch]
-
 
 def run_sampler(
-    spec: Spec, sampler: Sampler, owned: Sequence[Any], epoch: int
-) -> Indices | Failure:
-    """The answer to a `Sample`: a user's sampler's indices, checked."""
-    size, samples = spec.identity["sampler_size"], spec.identity["size"]
+    spec: Spec, sampler: Any, owned: Sequence[Any], epoch: int
+) -> Indices | Lists | Failure:
+    """The answer to a `Sample`: a user's sampler's indices, or its batches, checked."""
     try:
         with Scope((b"sampler", spec.seed, epoch)) as scope:
             scope.seed(owned)
-            result = sampler.indices(epoch)
-            indices = np.array(result if hasattr(result, "__len__") else list(result))
-        if indices.shape != (size,) or (size and indices.dtype.kind not in "iu"):
-            raise ValueError(
-                f"indices() must give size() = {size} integers, "
-                f"but gave {indices.dtype} of shape {indices.shape}"
-            )
-        if len(outside := indices[(indices < 0) | (indices >= samples)]):
-            raise IndexError(f"index {outside[0]} is outside a dataset of {samples} samples")
+            return (_batches if spec.grouped else _indices)(spec, sampler, epoch)
     except Exception as error:
         return Failure.of(error, type(sampler).__name__, f"epoch {epoch}")
+
+
+def _indices(spec: Spec, sampler: Any, epoch: int) -> Indices:
+    indices, size = _as_array(sampler.indices(epoch)), spec.identity["sampler_size"]
+    if indices.shape != (size,) or (size and indices.dtype.kind not in "iu"):
+        raise ValueError(
+            f"indices() must give size() = {size} integers, "
+            f"but gave {indices.dtype} of shape {indices.shape}"
+        )
+    return _inside(spec, indices)
+
+
+def _batches(spec: Spec, sampler: Any, epoch: int) -> Lists:
+    batches = [_as_array(batch) for batch in sampler.batches(epoch)]
+    for number, batch in enumerate(batches):
+        if batch.ndim != 1 or not 0 < len(batch) <= MAX_INDICES or batch.dtype.kind not in "iu":
+            raise ValueError(
+                f"batches() must give lists of 1 to {MAX_INDICES:,} integers, but batch {number} "
+                f"is {batch.dtype} of shape {batch.shape}"
+            )
+    if spec.size not in (None, len(batches)):
+        raise ValueError(f"num_batches() is {spec.size}, but batches() gave {len(batches)}")
+    indices = np.concatenate([np.empty(0, np.int64), *batches], dtype=np.int64)
+    return Lists(_inside(spec, indices), offsets_of(np.array(list(map(len, batches)))), False)
+
+
+def _as_array(given: Any) -> Any:
+    return np.array(given if hasattr(given, "__len__") else list(given))
+
+
+def _inside(spec: Spec, indices: Indices) -> Indices:
+    samples = spec.identity["size"]
+    if len(outside := indices[(indices < 0) | (indices >= samples)]):
+        raise IndexError(f"index {outside[0]} is outside a dataset of {samples} samples")
     return indices.astype(np.int64, copy=False)

@@ -1,14 +1,14 @@
 """What the engine asks of a plan. It schedules ranges of batch numbers, and knows no more."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from dataloader.data.failure import Failure
-from dataloader.plan.orders import Need, Order
-from dataloader.plan.shares import Share
+from dataloader.plan.orders import Mark, Need, Order
+from dataloader.plan.shares import Share, Span
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ class Affinities(NamedTuple):
     exclusive: bool = False  # only one worker can ever serve each, and it must keep to the order
     cheap_to_share: bool = True  # two workers can take turns without each doing all the reading
     cheap_to_move: bool = True  # a new worker can start in the middle
+    depth: int = 0  # how many batches of each must be asked for at once, to keep workers busy
 
 
 class Plan(ABC):
@@ -56,6 +57,16 @@ class Plan(ABC):
 
     def retry(self, share: Share) -> None:  # noqa: B027
         """Drop the failures learnt for a share, since they may have been passing ones."""
+
+    def remember(self, marks: Iterable[Mark]) -> None:  # noqa: B027
+        """Take marks that a worker has made, or that a client has kept."""
+
+    def marks(self, share: Share, number: int) -> list[Mark]:
+        """Those from which all ranks can go on at that step."""
+        return []
+
+    def keep_marks(self, wanted: Iterable[Span]) -> None:  # noqa: B027
+        """Drop all that these steps do not need."""
 
 
 class Learnt(dict[int, T]):

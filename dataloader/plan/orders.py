@@ -9,6 +9,7 @@ from dataloader.data.failure import Failure
 from dataloader.plan.shares import Count, Share, Span
 
 MAX_INDICES = 8_300_000  # in one order, which must fit in a message
+LaneKey = tuple[int, int, int]  # an epoch, a lane and a layout
 
 
 class Cut(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -37,6 +38,29 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     lane: int
     start: int
     stop: int
+    layout: int = 0
+
+    @property
+    def key(self) -> LaneKey:
+        return self.epoch, self.lane, self.layout
+
+    def moved(self, by: int) -> "Piece":
+        return Piece(self.epoch, self.lane, self.start + by, self.stop + by, self.layout)
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where one of a lane's windows starts. Reading can go on from there, without what came before."""
+
+    epoch: Count
+    lane: Count
+    layout: Count
+    have: Count  # the samples that the lane had given before it
+    state: bytes  # of the lane's iterators; only a worker reads it
+    mixed: Count = 0  # how far into a mix the lane had drawn
+
+    @property
+    def key(self) -> LaneKey:
+        return self.epoch, self.lane, self.layout
 
 
 class Order(msgspec.Struct, array_like=True):
@@ -50,18 +74,18 @@ class Order(msgspec.Struct, array_like=True):
     affinity: int | None = None  # orders with the same one are best made by the same worker
     cut: Cut = Cut()
     stride: int = 0
-    indices: bytes = b""  # of all the batches, as little-endian int64
+    indices: bytes = b""  # of all the batches, as little-endian int64; -1 fills up a shorter one
     pieces: tuple[Piece, ...] = ()
     lane_stride: int = 0
     carried: tuple[bytes | None, ...] = ()  # the first pieces' samples, read by other workers
+    marks: tuple[Mark, ...] = ()  # in case the worker has no reader near a piece
 
     def cut_at(self, at: int) -> Cut:
         cut = self.cut
         return Cut(cut.epoch, cut.start + at * self.stride, cut.count, cut.pad)
 
     def pieces_at(self, at: int) -> tuple[Piece, ...]:
-        moved = at * self.lane_stride
-        return tuple(Piece(p.epoch, p.lane, p.start + moved, p.stop + moved) for p in self.pieces)
+        return tuple(piece.moved(at * self.lane_stride) for piece in self.pieces)
 
     def part(self, start: int, stop: int) -> "Order":
         """The order for some of its batches."""
@@ -82,6 +106,7 @@ class Scan(msgspec.Struct, frozen=True, array_like=True):
 
     piece: Piece
     carry: bool = False
+    marks: tuple[Mark, ...] = ()
 
     @property
     def affinity(self) -> int:
@@ -90,7 +115,7 @@ class Scan(msgspec.Struct, frozen=True, array_like=True):
     @property
     def topic(self) -> Hashable:
         """Needs with one topic are not found out at the same time."""
-        return self if self.carry else (self.piece.epoch, self.piece.lane)
+        return self.piece if self.carry else self.piece.key
 
 
 class Scanned(msgspec.Struct, array_like=True):
@@ -100,6 +125,7 @@ class Scanned(msgspec.Struct, array_like=True):
     ended: bool
     carried: bytes | None = None
     failure: Failure | None = None
+    mark: Mark | None = None
 
 
 class Sample(msgspec.Struct, frozen=True):

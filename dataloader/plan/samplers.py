@@ -85,7 +85,13 @@ class RandomSampler(SeekableSampler):
 
 
 class BatchSampler:
-    """Cuts a sampler's indices into batches."""
+    """Cuts a sampler's indices into batches.
+
+    Subclass it with a `batches` of your own for batches of varying size. Like a sampler's indices,
+    they depend on the epoch and `self.seed` alone, and cover all ranks.
+    """
+
+    seed: int | None = None
 
     def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool = False) -> None:
         if not isinstance(sampler, Sampler):
@@ -105,3 +111,7 @@ class BatchSampler:
         indices = np.asarray(given if isinstance(given, Sized) else list(given), dtype=np.int64)
         for start in range(0, self.num_batches() * self.batch_size, self.batch_size):
             yield indices[start : start + self.batch_size]
+
+
+def makes_batches(sampler: object) -> bool:
+    return isinstance(sampler, BatchSampler) and type(sampler).batches is not BatchSampler.batches

@@ -34,6 +34,7 @@ class Share(msgspec.Struct, frozen=True, array_like=True, cache_hash=True, gc=Fa
     world_size: Positive = 1
     last_batch: LastBatch = "keep"
     offset: Count = 0  # samples before step 0, left by `repeat` or by a resume with other sizes
+    layout: Annotated[int, msgspec.Meta(ge=0, le=1)] = 0  # which of a stream's
 
     def position(self, number: int, batch_size: int) -> Position:
         """Where the job is before that step."""
@@ -89,13 +90,13 @@ class Steps:
     def length(self, epoch: int) -> int | None:
         return self.lengths.get(epoch, self.size)
 
-    def at(self, position: Position) -> tuple[Share, int]:
+    def at(self, position: Position, layout: int = 0) -> tuple[Share, int]:
         """The name of the rank's batch in the step that starts there."""
         epoch, samples = self.wrap(position)
         number, offset = divmod(samples, self.batch_size * self.world_size)
         # With `repeat`, a step that begins in an epoch belongs to it, as with padding.
         last_batch = "pad" if self.repeat else self.last_batch
-        return Share(epoch, self.rank, self.world_size, last_batch, offset), number
+        return Share(epoch, self.rank, self.world_size, last_batch, offset, layout), number
 
     def end(self, share: Share) -> int | None:
         length = self.lengths.get(share.epoch, self.size)
@@ -104,8 +105,8 @@ class Steps:
     def after(self, share: Share, number: int) -> tuple[Share, int]:
         """The name of the batch that follows a share's end, which is at `number` or before it."""
         if self.repeat:
-            return self.at(share.position(number, self.batch_size))
-        return self.at(Position(share.epoch + 1))
+            return self.at(share.position(number, self.batch_size), share.layout)
+        return self.at(Position(share.epoch + 1), share.layout)
 
     def ends_at(self, position: Position) -> bool:
         """Whether no rank has a batch left in this epoch."""

@@ -20,10 +20,13 @@ def permute(key: Key, size: int, start: int = 0, stop: int | None = None) -> Ind
     """Positions `start` to `stop` of the permutation of range(size) that `key` selects."""
     if size <= SORTED_UP_TO:
         return sort_by_hash(key, size)[start:stop]
-    keys = _keys(key, size)
-    positions = np.arange(start, size if stop is None else min(stop, size), dtype=np.uint64)
-    bits = (size - 1).bit_length()
-    values = _feistel(positions, bits, keys)
+    return permute_at(key, size, np.arange(start, size if stop is None else min(stop, size)))
+
+
+def permute_at(key: Key, size: int, positions: Indices) -> Indices:
+    """The same at any positions, for a size above `SORTED_UP_TO`."""
+    keys, bits = _keys(key, size), (size - 1).bit_length()
+    values = _feistel(positions.view(np.uint64), bits, keys)
     outside = np.flatnonzero(values >= np.uint64(size))
     while len(outside):  # follow the cycle of each value that fell outside, until it is back
         values[outside] = again = _feistel(values[outside], bits, keys)

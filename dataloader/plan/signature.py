@@ -18,7 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data.dataset import Dataset, Pipeline
+from dataloader.data.dataset import Dataset
+from dataloader.data.pipeline import Pipeline
 
 MAX_VALUES = 1000  # that are looked at in each part of a pipeline
 MAX_ITEMS = 32  # of each list or dict
@@ -29,7 +30,10 @@ _INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^{_STANDARD}[/\\]|^<fr
 
 def signature(pipeline: Pipeline, *facts: Any) -> str:
     """What a service that has restarted must match."""
-    verbs = [stage.verb for stage in pipeline.stages], pipeline.max_skipped, pipeline.cached
+    verbs = [
+        ([stage.verb for stage in each.stages], each.max_skipped, each.max_shards, each.cached)
+        for each in pipeline.walk()
+    ]
     found = (_outline(each) if isinstance(each, CodeType) else each for each in _walk(pipeline))
     return _digest([facts, verbs, *found])
 
@@ -63,7 +67,8 @@ def _walk(pipeline: Pipeline) -> Iterator[Any]:
     Other objects are only searched for code: their values may well differ from run to run.
     """
     seen: dict[int, Any] = {}  # it holds the objects, so that their ids stay theirs
-    for part in (pipeline.source, pipeline.sampling, *(s.function for s in pipeline.stages)):
+    functions = (stage.function for each in pipeline.walk() for stage in each.stages)
+    for part in (*(leaf.source for leaf in pipeline.leaves()), pipeline.sampling, *functions):
         waiting, budget = deque([(part, True)]), MAX_VALUES
         while waiting:
             value, is_setting = waiting.popleft()

@@ -1,6 +1,8 @@
 """Samplers that take a number for each sample: its weight, or its length."""
 
+import secrets
 import zlib
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +11,13 @@ import numpy as np
 from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Indices
 from dataloader.data.context import digest
+from dataloader.data.grouping import batch_ends, check_budget
 from dataloader.errors import ConfigError, whole
-from dataloader.plan.samplers import SeededSampler, SeekableSampler
+from dataloader.plan.samplers import BatchSampler, SeededSampler, SeekableSampler
 from dataloader.plan.shuffle import permute
 
 PART = 1 << 16  # numbers worked on at once, few enough to stay in the CPU's cache
+CLASSES = 32  # so that lengths in one class differ by at most a sixteenth
 
 
 class WeightedSampler(SeekableSampler):
@@ -119,6 +123,54 @@ class BucketSampler(SeededSampler):
             window[:] = window[lengths[window].argsort(kind="stable")]
         batches = full.reshape(-1, self.batch_size)
         return np.append(batches[permute(self._key(b"buckets", epoch), len(batches))], rest)
+
+
+class BudgetSampler(BatchSampler):
+    """Every sample once, in batches of similar lengths with count x longest at most `budget`.
+
+    Lengths within a few percent of each other count as equal, so that each epoch has other groups
+    and yet as many batches.
+
+    Args:
+        lengths: One for each sample of the dataset, or the path of a `.npy` file of them.
+        budget: In the lengths' unit, such as tokens.
+        seed: The loader's, unless given.
+    """
+
+    def __init__(self, lengths: Any, budget: float, seed: int | None = None) -> None:
+        given = _per_sample("lengths", lengths)
+        check_budget(budget)
+        if len(over := np.flatnonzero(given > budget)):
+            raise ConfigError(
+                f"lengths[{over[0]}] is {given[over[0]]}, over the budget of {budget}. Raise the "
+                "budget, or cut or leave out such samples"
+            )
+        self.seed, self._drawn = None if seed is None else whole("seed", seed), secrets.randbits(63)
+        self._fingerprint = f"lengths {_checksum(given)}, budget {budget:g}"
+        # A class is a length's leading bits, which unlike a logarithm are exact on every CPU.
+        fractions, exponents = np.frexp(given.astype(np.float64))
+        leading = np.ldexp(np.floor(fractions * CLASSES), exponents)
+        _, self._classes, counts = np.unique(-leading, return_inverse=True, return_counts=True)
+        longest = np.zeros(len(counts))
+        np.maximum.at(longest, self._classes, given)
+        self._classes = self._classes.astype(np.uint16)  # numpy sorts these by radix
+        self._edges = np.array([0, *batch_ends(np.repeat(longest, counts), budget)])
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def num_batches(self) -> int:
+        return len(self._edges) - 1
+
+    def __len__(self) -> int:
+        return self.num_batches()
+
+    def batches(self, epoch: int = 0) -> Iterator[Indices]:
+        key = self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
+        order = permute((b"budget", *key), len(self._classes))
+        order = order[self._classes[order].argsort(kind="stable")]
+        for batch in permute((b"budgets", *key), self.num_batches()).tolist():
+            yield order[self._edges[batch] : self._edges[batch + 1]]
 
 
 def _cumulative(weights: Array) -> Array:

@@ -14,14 +14,14 @@ from dataloader.errors import ConfigError, whole
 from dataloader.sources.cells import NULLS, Guess, Spelling
 from dataloader.sources.columns import arrow
 from dataloader.sources.files import Paths, expand
+from dataloader.sources.surveyed import Chunk, TextTable
 from dataloader.sources.table import blame
-from dataloader.sources.text import Chunk, Text
 
 _TITLE = "If there is a title above the header, give the number of its lines as skip_rows="
 _ENCODING = "If it is text in another encoding than UTF-8, name that with encoding="
 
 
-class CSV(Text):
+class CSV(TextTable):
     """Delimited text files with a header, compressed or not.
 
     Args:

@@ -1,13 +1,21 @@
 """From what users call their files to open files, on this host or behind an fsspec URL."""
 
+import bz2
 import glob
+import gzip
 import io
+import lzma
+import math
 import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
+import numpy as np
+
+from dataloader.data.streams import EncodedStream
 from dataloader.errors import ConfigError, require
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -15,6 +23,10 @@ T = TypeVar("T")
 
 PAUSES = (0.05, 0.2, 0.8, 2.0, 4.0)  # seconds before each retry
 BUFFER = 1 << 20  # the least that one request fetches
+LOCAL_BUFFER = 128 << 10
+MAX_CHECKED = 64  # of more URLs than this, only the first and last are looked up in advance
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 
 
@@ -24,21 +36,87 @@ def expand(paths: Paths) -> list[str]:
     listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
     if not listed or not all(isinstance(each, str | os.PathLike) and each for each in listed):
         raise ConfigError(f"expected a path, a pattern, a URL or a list of them, got {paths!r}")
-    found = []
+    patterns: list[str] = []
     for given in (os.fspath(each) for each in listed):
-        remote = is_url(given)
-        given = given if remote else os.path.expanduser(given)
-        for pattern in [given] if not remote and os.path.exists(given) else _unbrace(given):
-            if not (matches := _match_url(pattern) if remote else _match(pattern)):
-                where = "" if remote or os.path.isabs(pattern) else f" in {os.getcwd()}"
-                raise ConfigError(f"no file matches {pattern!r}{where}; check the path")
-            found += sorted(matches)
-    return found
+        given = given if is_url(given) else os.path.expanduser(given)
+        patterns += [given] if not is_url(given) and os.path.exists(given) else _unbrace(given)
+    urls = all(is_url(each) and not glob.has_magic(each.partition("?")[0]) for each in patterns)
+    ends = patterns[0], patterns[-1]
+    if urls and len(patterns) > MAX_CHECKED and all(_matches(url) == [url] for url in ends):
+        return patterns
+    return [path for pattern in patterns for path in _matches(pattern)]
+
+
+def _matches(pattern: str) -> list[str]:
+    if not (matches := _match_url(pattern) if is_url(pattern) else _match(pattern)):
+        where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
+        raise ConfigError(f"no file matches {pattern!r}{where}; check the path")
+    return sorted(matches)
+
+
+class Files(EncodedStream):
+    """A stream with one shard for each of its `paths`."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.paths = expand(paths)
+        self.shards = len(self.paths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each shard is read by a copy. An array is mapped, where a list would be built anew."""
+        return super().__getstate__() | {"paths": _PathArray(self.paths)}
+
+
+class _PathArray(Sequence[str]):
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._array = np.array([os.fsencode(path) for path in paths])
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, at: Any) -> Any:
+        found = self._array[at]
+        return list(map(os.fsdecode, found)) if isinstance(at, slice) else os.fsdecode(found)
 
 
 def open_binary(path: str) -> BinaryIO:
     """A seekable file. Behind a URL, a failed read is tried again from the same byte."""
     return io.BufferedReader(_Remote(path), BUFFER) if is_url(path) else open(path, "rb")
+
+
+def open_lightly(path: str, expected: float = math.inf) -> BinaryIO:
+    """The same, but it holds no descriptor, since lanes keep hundreds of shards open.
+
+    It reads ahead no further than the bytes that are `expected` to be wanted.
+    """
+    raw, most = (_Remote(path), BUFFER) if is_url(path) else (_Local(path), LOCAL_BUFFER)
+    return io.BufferedReader(raw, int(min(most, expected)))
+
+
+@contextmanager
+def open_stream(path: str, start: int = 0, expected: float = math.inf) -> Iterator[Any]:
+    """A file's contents from byte `start` on, decompressed if its name says so."""
+    with open_lightly(path, expected) as file:
+        if not (codec := codec_of(path)):
+            file.seek(start)
+            yield file
+            return
+        if codec in _OPENERS:
+            stream = _OPENERS[codec](file)
+        else:
+            stream = require("pyarrow", "text").input_stream(file, compression=codec)
+        with stream:
+            while start and (passed := len(stream.read(min(start, BUFFER)))):
+                start -= passed
+            yield stream
+
+
+def codec_of(path: str) -> str | None:
+    return CODECS.get(os.path.splitext(path.partition("?")[0])[1].lower())
+
+
+def size_of(path: str) -> int:
+    with open_lightly(path, 1) as file:
+        return file.seek(0, os.SEEK_END)
 
 
 def is_url(path: str) -> bool:
@@ -141,16 +219,14 @@ def _denied(error: BaseException | None) -> bool:
     )
 
 
-class _Remote(io.RawIOBase):
-    """Each read is one ranged request, so repeating it can neither lose nor double a byte."""
+class _Ranged(io.RawIOBase):
+    """A file of which each read is a request by itself."""
 
-    def __init__(self, url: str) -> None:
-        self.name, self._at = url, 0
-        self._system, self._path = _filesystem(url)
-        size = _retry(url, lambda: self._system.size(self._path))
-        if size is None:
-            raise OSError(f"{url}: the server gives no size, so it cannot be read in ranges")
-        self._size = int(size)
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self._size, self._at = name, size, 0
+
+    def _range(self, start: int, stop: int) -> bytes:
+        raise NotImplementedError
 
     def readable(self) -> bool:
         return True
@@ -172,13 +248,35 @@ class _Remote(io.RawIOBase):
 
     def _fetch(self, count: int) -> bytes:
         start, stop = self._at, min(self._at + count, self._size)
+        data = self._range(start, stop) if start < stop else b""
+        self._at += len(data)
+        return data
 
+
+class _Local(_Ranged):
+    def __init__(self, path: str) -> None:
+        super().__init__(path, os.path.getsize(path))
+
+    def _range(self, start: int, stop: int) -> bytes:
+        with open(self.name, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), stop - start, start)
+
+
+class _Remote(_Ranged):
+    """Repeating a ranged request can neither lose nor double a byte."""
+
+    def __init__(self, url: str) -> None:
+        self._system, self._path = _filesystem(url)
+        size = _retry(url, lambda: self._system.size(self._path))
+        if size is None:
+            raise OSError(f"{url}: the server gives no size, so it cannot be read in ranges")
+        super().__init__(url, int(size))
+
+    def _range(self, start: int, stop: int) -> bytes:
         def attempt() -> bytes:
             data: bytes = self._system.cat_file(self._path, start=start, end=stop)
             if len(data) != stop - start:
                 raise OSError(f"asked for bytes {start} to {stop}, and got {len(data)} bytes")
             return data
 
-        data = _retry(self.name, attempt) if start < stop else b""
-        self._at += len(data)
-        return data
+        return _retry(self.name, attempt)

@@ -1,12 +1,12 @@
 """Existing generators as streams."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 from dataloader.data import fields
 from dataloader.data.dataset import StreamDataset
 from dataloader.data.fields import Samples
+from dataloader.data.streams import Records
 from dataloader.errors import ConfigError, whole
 
 
@@ -28,14 +28,16 @@ class Generated(StreamDataset):
 
     def open(self, shard: int) -> None:
         self._items = iter(self._function(shard) if self._sharded else self._function())
+        # Copied as they come, since a generator may fill one buffer again and again.
+        copies = ((fields.copied(item), None) for item in self._items)
+        self._records = Records(lambda *_: copies, shard)
 
     def next(self, count: int, /) -> Samples | None:
         if self._items is None:
             self.open(0)
         assert self._items is not None
         if not self._batched:
-            # Copied as they come, since a generator may fill one buffer again and again.
-            return [fields.copied(item) for item in islice(self._items, count)]
+            return self._records.take(count)
         while not (size := fields.count(self._rest)):
             if (batch := next(self._items, self)) is self:
                 return None

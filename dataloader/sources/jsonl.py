@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from dataloader.errors import ConfigError
 from dataloader.sources import formats
 from dataloader.sources.columns import EXACT, arrow, leaves
 from dataloader.sources.files import Paths, expand
+from dataloader.sources.lines import JSONLines
+from dataloader.sources.surveyed import Chunk, TextTable
 from dataloader.sources.table import blame, unify
-from dataloader.sources.text import Chunk, Text
 
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,}\]])")
 _NOT_AN_OBJECT = re.compile(rb"\n[ \t\r]*+[^{\n]")
@@ -23,7 +25,7 @@ _MIXED = (
 )
 
 
-class JSONL(Text):
+class JSONL(TextTable):
     """Files of one JSON object per line, compressed or not.
 
     Args:
@@ -31,7 +33,11 @@ class JSONL(Text):
         columns: The keys to read; all by default.
         types: Types for columns, as in `{"id": "uint64"}`.
         fill: Values for nulls and missing keys, as in `{"age": -1}`.
+        scan: False opens no file in advance. Rows are then as Python's `json` gives them, a bad
+            line is a bad sample, and there is no `len`.
     """
+
+    _instead = "Pass scan=False to start at once"
 
     def __init__(
         self,
@@ -40,13 +46,26 @@ class JSONL(Text):
         columns: Sequence[str] | None = None,
         types: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
+        scan: bool = True,
     ) -> None:
+        if not scan:
+            raise ConfigError(
+                f"{type(self).__name__} extends JSONL, which needs scan=True for that"
+            )
         super().__init__(expand(paths), columns, types, fill)
         self._found: Any = None
         self._varying: set[str] = set()  # columns that some chunk lacks, in whole or in part
         sizes, suspects = self._survey()
         self._settle(self._found, sizes, [names | self._varying for names in suspects])
         del self._found, self._varying
+
+    @wraps(__init__)  # whose arguments it has, for configs and help()
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is not JSONL or options.pop("scan", True):
+            return super().__new__(cls)
+        if options.pop("types", None) or options.pop("fill", None):
+            raise ConfigError("with scan=False there are no types= or fill=; convert with .map(f)")
+        return JSONLines(*arguments, **options)
 
     def _end(self, data: bytes) -> int:
         return data.rfind(b"\n") + 1

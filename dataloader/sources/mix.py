@@ -1,91 +1,95 @@
-"""Several datasets in fixed proportions.
+"""Several datasets in given proportions.
 
-The mixture is one endless sequence, of which each epoch is the next `size` positions. A repeating
-pattern gives each position its source, and that source's count of earlier turns gives the sample.
+A mix of random datasets is one endless sequence, of which each epoch is the next `size` positions.
+A repeating pattern gives each position its source, and that source's count of earlier turns gives
+the sample. A mix with a stream in it is read by `plan/stream/mixing.py`.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
-from numbers import Real
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from dataloader.data import context, fields, stages
 from dataloader.data.batch import Indices
-from dataloader.data.dataset import RandomDataset, fingerprint_of, unwrap
+from dataloader.data.dataset import Dataset, RandomDataset, fingerprint_of, is_stream, unwrap, wrap
 from dataloader.data.fields import Samples
+from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.registry import create
+from dataloader.data.weights import Schedule, Weights
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import checked
 
-MAX_PERIOD = 1_000_000  # shares that need a longer pattern are rounded to millionths
-
 
 def mix(
     datasets: Mapping[str, Any],
-    weights: Mapping[str, float] | Sequence[float],
+    weights: Weights,
     size: int | None = None,
     shuffle: bool = False,
-) -> RandomDataset:
-    """Random datasets in exact proportions; each is used up before it repeats.
+    *,
+    changes: Mapping[Any, Weights] | None = None,
+    source_field: str | None = None,
+) -> Any:
+    """Datasets in exact proportions; each is used up before it repeats.
+
+    If any is a stream, so is the mix, and it is endless unless it has a `size`.
 
     Args:
         datasets: Datasets by name, or tables with a `type` and its parameters, as in a config.
         weights: By name, or in the same order. They need not add up to 1.
-        size: Samples per epoch. By default, enough to use up every source.
-        shuffle: Read each pass over a source in a new order. Unlike the loader's `shuffle`, this
-            keeps the proportions in every batch.
+        size: Samples per epoch. For random datasets, by default enough to use up every one.
+        shuffle: Read each pass over a source in a new order. Unlike the loader's `shuffle` for
+            random datasets, this keeps the proportions in every batch.
+        changes: New weights by position, in samples of the mix over all ranks and epochs.
+        source_field: A field to add, with the name of each sample's dataset.
     """
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError('mix needs datasets by name, as in mix({"a": a, "b": b}, [3, 1])')
-    if not isinstance(weights, Mapping):
-        if np.ndim(weights) != 1 or len(weights) != len(datasets):
-            raise ConfigError(f"mix needs one weight for each of {list(datasets)}, got {weights!r}")
-        weights = dict(zip(datasets, weights, strict=True))
-    if weights.keys() != datasets.keys():
-        raise ConfigError(f"the weights name {list(weights)}, but the datasets {list(datasets)}")
-    for name, weight in weights.items():
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise ConfigError(f"the weight of {name!r} must be a number from 0 up, got {weight!r}")
-    if not (used := [name for name in datasets if weights[name]]):
-        raise ConfigError("mix needs a weight above 0")
-    sources = [Source(name, datasets[name]) for name in used]
-    return Mix(sources, _turns([float(weights[name]) for name in used]), size, shuffle)
+    if not isinstance(source_field, str | None):
+        raise ConfigError(f"source_field must be a field's name, got {source_field!r}")
+    schedule = Schedule(list(datasets), weights, changes)
+    size = None if size is None else whole("size", size, 1)
+    # A stream makes it a mix of streams even at weight 0, so that a later change can bring it in.
+    streams = any(
+        isinstance(each, Dataset) and is_stream(unwrap(each)) for each in datasets.values()
+    )
+    pipelines = {name: _pipeline(name, datasets[name]) for name in schedule.names}
+    if not streams and not any(map(is_stream, pipelines.values())):
+        sources = [Source(name, pipeline) for name, pipeline in pipelines.items()]
+        return Mix(sources, schedule, size, shuffle, source_field)
+    cycled = {name: replace(each, cycled=True, size=None) for name, each in pipelines.items()}
+    mixture = Mixture(cycled, schedule, bool(shuffle), source_field)
+    return wrap(Pipeline(mixture, cycled=True, size=size))
 
 
-def _turns(weights: list[float]) -> list[int]:
-    """The smallest whole numbers in the same proportions."""
-    shares = [weight / math.fsum(weights) for weight in weights]
-    ratios = [Fraction(share).limit_denominator(MAX_PERIOD) for share in shares]
-    period = min(MAX_PERIOD, math.lcm(*(ratio.denominator for ratio in ratios)))
-    if not all(ratios):
-        period = MAX_PERIOD
-    return [max(1, round(share * period)) for share in shares]
+def _pipeline(name: str, dataset: Any) -> Pipeline:
+    if isinstance(dataset, dict) and "type" in dataset:
+        dataset = create(dataset["type"], **{k: v for k, v in dataset.items() if k != "type"})
+    pipeline = unwrap(dataset)
+    if pipeline.cached is not None:
+        raise ConfigError(f"a mix's sources have no cache; leave .cache() out of {name!r}")
+    if pipeline.grouped:
+        raise ConfigError(f"a mix takes samples; move .batch_by() from {name!r} to the mix itself")
+    return pipeline
 
 
 class Source:
     """One dataset of a mixture, with its own transforms."""
 
-    def __init__(self, name: str, dataset: Any) -> None:
-        if isinstance(dataset, dict) and "type" in dataset:
-            dataset = create(dataset["type"], **{k: v for k, v in dataset.items() if k != "type"})
-        pipeline = unwrap(dataset)
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
         self.dataset = pipeline.source
-        if not isinstance(self.dataset, RandomDataset):
-            raise ConfigError(f"mix takes random datasets, but {name!r} is a stream")
         if pipeline.max_skipped is not None:
             raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
-        if pipeline.cached is not None:
-            raise ConfigError(f"a mix's sources have no cache; leave .cache() out of {name!r}")
         self.name, self.stages = name, pipeline.stages
         self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
 
     def fingerprint(self) -> str:
-        return f"{self.name} {self.size} {fingerprint_of(self.dataset) or ''}".strip()
+        later = self.dataset.schedule.steps[1:] if isinstance(self.dataset, Mix) else None
+        return f"{self.name} {self.size} {fingerprint_of(self.dataset) or ''}{later or ''}".strip()
 
     def read(self, indices: Indices) -> Samples:
         try:
@@ -103,28 +107,52 @@ class Source:
 
 class Mix(RandomDataset):
     def __init__(
-        self, sources: list[Source], turns: list[int], size: int | None, shuffle: bool
+        self,
+        sources: list[Source],
+        schedule: Schedule,
+        size: int | None,
+        shuffle: bool,
+        source_field: str | None,
     ) -> None:
-        self._sources, self._turns, self._shuffle = sources, turns, shuffle
-        # Each source's turns are spread evenly over the period.
-        order = np.concatenate([(np.arange(n) + 0.5) / n for n in turns]).argsort(kind="stable")
-        self._owners = np.repeat(np.arange(len(turns)), turns)[order]
-        self._earlier = np.concatenate([np.arange(n) for n in turns])[order]
-        needed = max(map(self._used_up, range(len(sources))))
-        self._size = needed if size is None else whole("size", size, 1)
+        self._sources, self._shuffle, self._source_field = sources, shuffle, source_field
+        self.schedule = schedule
+        self._turns = [turns for turns in schedule.pattern(0).turns if turns]
+        self._size = size or max(map(self._used_up, range(len(self._turns))))
+        self._before = np.zeros((len(schedule.starts), len(sources)), np.int64)  # turns, by step
+        for step, (start, stop) in enumerate(pairwise(schedule.starts)):
+            turns, owners, _ = schedule.pattern(step)
+            periods, rest = divmod(stop - start, len(owners))
+            taken = periods * np.array(turns) + np.bincount(owners[:rest], minlength=len(turns))
+            self._before[step + 1] = self._before[step] + taken
 
     def _used_up(self, number: int) -> int:
         """The positions in which a source's share, and also its actual turns, reach its size."""
-        size, turns, period = self._sources[number].size, self._turns[number], len(self._owners)
+        owners = self.schedule.pattern(0).owners
+        size, turns, period = self._sources[number].size, self._turns[number], len(owners)
         periods, turn = divmod(size - 1, turns)
-        last = periods * period + int(np.flatnonzero(self._owners == number)[turn])
+        last = periods * period + int(np.flatnonzero(owners == number)[turn])
         return max(last + 1, -(-size * period // turns))
 
     def size(self) -> int:
         return self._size
 
     def fingerprint(self) -> str:
-        return f"{[s.fingerprint() for s in self._sources]} {self._turns} shuffle={self._shuffle}"
+        """Of its start. A checkpoint compares the later weights up to its own position."""
+        sources = [source.fingerprint() for source in self._sources[: len(self._turns)]]
+        return f"{sources} {self._turns} shuffle={self._shuffle}"
+
+    def _draw(self, positions: Indices) -> tuple[Indices, Indices]:
+        """Each position's source, and how many turns that source has had before."""
+        owners, turns = np.empty_like(positions), np.empty_like(positions)
+        steps = np.searchsorted(self.schedule.starts, positions, "right") - 1
+        for step in set(steps.tolist()):
+            pattern, here = self.schedule.pattern(step), steps == step
+            since = positions[here] - self.schedule.starts[step]
+            periods, places = np.divmod(since, len(pattern.owners))
+            owners[here] = own = pattern.owners[places]
+            earlier = periods * np.take(pattern.turns, own) + pattern.earlier[places]
+            turns[here] = self._before[step, own] + earlier
+        return owners, turns
 
     def open(self) -> None:
         for source in self._sources:
@@ -138,16 +166,14 @@ class Mix(RandomDataset):
                 f"a mix of {self._size} samples has no epoch {epoch}; use a lower one"
             )
         epochs = context.row_epochs(len(rows))
-        periods, places = np.divmod(epochs * self._size + rows, len(self._owners))
-        owners, parts = self._owners[places], []
+        (owners, all_turns), parts = self._draw(epochs * self._size + rows), []
         for number in np.unique(owners).tolist():
             source, here = self._sources[number], owners == number
-            turns = periods[here] * self._turns[number] + self._earlier[places[here]]
-            key = (b"mix", seed, number)
+            turns, key = all_turns[here], (b"mix", seed, number)
             shuffled = self._shuffle and source.size > 1
             own = _shuffled(key, source.size, turns) if shuffled else turns % source.size
             context.set_row_epochs(epochs[here])  # the source may be a mix too
-            parts.append(source.read(own))
+            parts.append(fields.with_field(source.read(own), self._source_field, source.name))
         context.set_row_epochs(epochs)
         if not parts:
             return []

@@ -10,12 +10,15 @@ import numpy as np
 
 from dataloader.data.batch import Fields
 from dataloader.data.columns import part, with_blocks
-from dataloader.data.dataset import PackedStream
 from dataloader.data.failure import printable
+from dataloader.data.fields import weigh
+from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest
 from dataloader.sources.columns import Rule, arrow, has_no_null, leaves
+from dataloader.sources.rearranged import ResidentTable, TableStrata
 
 Blocks = Generator[Any, None, None]  # Arrow tables
+WEIGHED_SHARDS, WEIGHED_ROWS = 3, 256
 
 
 class Table(PackedStream):
@@ -117,12 +120,11 @@ class Table(PackedStream):
         while cursor.at >= cursor.stop:
             cursor.fields = {}
             if (block := next(cursor.blocks, None)) is None:
-                if cursor.stop != self._sizes[cursor.shard]:
-                    raise OSError(f"{self._place(cursor.shard)} changed after it was first read")
+                self._check_size(cursor.shard, cursor.stop)
                 return None
             cursor.start, cursor.stop = cursor.stop, cursor.stop + block.num_rows
             if cursor.at < cursor.stop:
-                cursor.fields = with_blocks(self._convert(block, cursor.shard))
+                cursor.fields = self._convert(block, cursor.shard)
         start, cursor.at = cursor.at - cursor.start, min(cursor.at + count, cursor.stop)
         stop = cursor.at - cursor.start
         return {name: part(values, start, stop) for name, values in cursor.fields.items()}
@@ -135,7 +137,36 @@ class Table(PackedStream):
             except Exception:
                 with blame(f"{self._place(shard)}, column {field.name!r}", _CHOOSE):
                     raise
-        return result
+        return with_blocks(result)
+
+    def _check_size(self, shard: int, found: int) -> None:
+        if found != self._sizes[shard]:
+            raise OSError(f"{self._place(shard)} changed after it was first read")
+
+    def _typed_blocks(self, shard: int) -> Blocks:
+        """A shard's rows, in the dataset's columns and types."""
+        rows = 0
+        for block in self._blocks(shard, self._schema.names):
+            with blame(self._place(shard), _CHOOSE):
+                arrays = [column(block, field) for field in self._schema]
+            rows += block.num_rows
+            yield arrow().table(arrays, self._schema.names)
+        self._check_size(shard, rows)
+
+    def row_bytes(self) -> int:
+        used, nbytes, rows = np.flatnonzero(self._sizes), 0, 0
+        for shard in set(used[np.arange(WEIGHED_SHARDS) * len(used) // WEIGHED_SHARDS].tolist()):
+            with closing(self._blocks(shard, self._schema.names)) as blocks:
+                first = next(block for block in blocks if block.num_rows).slice(0, WEIGHED_ROWS)
+            nbytes += weigh(self._convert(first, shard), WEIGHED_ROWS)
+            rows += first.num_rows
+        return max(1, nbytes // rows)
+
+    def resident(self, nbytes: int) -> Resident:
+        return ResidentTable(self, self._sizes, nbytes)
+
+    def in_strata(self, count: int) -> Strata:
+        return TableStrata(self, self._sizes, count)
 
     def _opened(self) -> "_Cursor":
         if self._cursor is None:

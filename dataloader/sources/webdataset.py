@@ -4,20 +4,21 @@ import gzip
 import io
 import json
 import logging
+import os
 import tarfile
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from dataloader.data.batch import Fields
-from dataloader.data.dataset import StreamDataset
-from dataloader.errors import DataError
-from dataloader.sources.files import Paths, expand, open_binary
+from dataloader.errors import ConfigError, DataError, whole
+from dataloader.sources.files import Files, Paths, expand, open_lightly
 
 log = logging.getLogger("dataloader")
 KEY = "__key__"
+END = "end"  # the place after a shard's last sample
 GZIP_MAGIC = b"\x1f\x8b"
 DECODERS: dict[str, Callable[[bytes], Any]] = {
     "cls": int,
@@ -27,31 +28,39 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-class WebDataset(StreamDataset):
+Sizes = int | Sequence[int] | Mapping[str, int] | str | os.PathLike[str]
+
+
+class WebDataset(Files):
     """Tar shards, gzipped or not: one field of bytes per extension, and the name as `__key__`.
 
     Args:
         paths: The shards, as paths, globs, brace patterns or URLs.
         decode: Turn `cls`, `txt`, `json` and `npy` members into values. Nothing is unpickled.
+        sizes: The samples in each shard: one number for all, a list, a mapping from their names,
+            or a JSON file of one of those. It gives the loader a `len`.
     """
 
-    def __init__(self, paths: Paths, decode: bool = False) -> None:
-        self.paths = expand(paths)
-        self.shards = len(self.paths)
-        self._decode = decode
+    def __init__(self, paths: Paths, decode: bool = False, *, sizes: Sizes | None = None) -> None:
+        super().__init__(paths)
+        self._decoder = DecodeMembers(bool(decode))
+        self._sizes = None if sizes is None else np.array(_sizes(sizes, self.paths), np.int64)
 
-    def open(self, shard: int) -> None:
-        self._samples = self._read(self.paths[shard])
+    def size(self) -> int | None:
+        return None if self._sizes is None else int(self._sizes.sum())
 
-    def next(self, count: int, /) -> list[Fields]:
-        return list(islice(self._samples, count))
+    def shard_size(self, shard: int) -> int | None:
+        return None if self._sizes is None else int(self._sizes[shard])
 
-    def _read(self, path: str) -> Iterator[Fields]:
+    def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
+        """A place is the next sample's byte in the archive, and whether that is gzipped."""
+        if place == END:
+            return
+        path, where = self.paths[shard], "at its start"
         sample: Fields = {}
-        place = "at its start"
         try:
-            for member, tar in _members(path):
-                place = f"at or after the member {member.name!r}"
+            for member, tar, here in _members(path, place):
+                where = f"at or after the member {member.name!r}"
                 folder, slash, name = member.name.rpartition("/")
                 stem, _, extension = name.partition(".")
                 if member.isdir() or not stem:  # hidden files, such as macOS adds
@@ -62,37 +71,82 @@ class WebDataset(StreamDataset):
                 key, extension = folder + slash + stem, extension.lower()
                 if sample.get(KEY) != key:
                     if sample:
-                        yield sample
+                        yield (path, sample), here
                     sample = {KEY: key}
                 if extension in sample:
                     raise ValueError(f"its sample already has a {extension!r}; rename one")
-                sample[extension] = self._value(member, tar, extension)
+                if not (file := member.isfile() and tar.extractfile(member)):
+                    raise ValueError(
+                        "it is not a plain file; use tar --dereference --hard-dereference"
+                    )
+                sample[extension] = file.read()
         except Exception as error:
-            raise DataError(f"cannot read {path!r} {place}: {error}") from error
+            raise DataError(f"cannot read {path!r} {where}: {error}") from error
         if sample:
-            yield sample
-
-    def _value(self, member: tarfile.TarInfo, tar: tarfile.TarFile, extension: str) -> Any:
-        if not (file := member.isfile() and tar.extractfile(member)):
-            raise ValueError("it is not a plain file; use tar --dereference --hard-dereference")
-        decoder = DECODERS.get(extension.rpartition(".")[2]) if self._decode else None
-        return decoder(file.read()) if decoder else file.read()
+            yield (path, sample), END
 
 
-def _members(path: str) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:
-    with open_binary(path) as file:
-        packed = file.read(2) == GZIP_MAGIC
+@dataclass(frozen=True)
+class DecodeMembers:
+    enabled: bool
+    rowwise = True
+
+    @staticmethod
+    def place(record: tuple[str, Fields]) -> str:
+        return f"{record[0]}, sample {record[1][KEY]!r}"
+
+    def __call__(self, record: tuple[str, Fields]) -> Fields:
+        path, sample = record[0], dict(record[1])
+        for extension, data in record[1].items() if self.enabled else ():
+            if decoder := DECODERS.get(extension.rpartition(".")[2]):
+                try:
+                    sample[extension] = decoder(data)
+                except Exception as error:
+                    member = f"{sample[KEY]}.{extension}"
+                    raise ValueError(f"cannot decode {member!r} in {path!r}: {error}") from error
+        return sample
+
+
+def _sizes(given: Any, paths: list[str]) -> list[int]:
+    if isinstance(given, str | os.PathLike):
+        with open_lightly(name := expand(given)[0]) as file:
+            try:
+                given = json.load(file)
+            except ValueError as error:
+                raise ConfigError(f"sizes: {name} is not JSON: {error}") from error
+    if isinstance(given, Mapping):
+        known = {os.fspath(name): size for name, size in given.items()}
+        known |= {os.path.abspath(name): size for name, size in known.items()}
+        given = [known.get(p, known.get(p.partition("?")[0].rpartition("/")[2])) for p in paths]
+        if None in given:
+            raise ConfigError(
+                f"sizes has no entry for the name or path of {paths[given.index(None)]}"
+            )
+    elif not np.ndim(given):
+        given = [given] * len(paths)
+    if len(given) != len(paths):
+        raise ConfigError(f"sizes has {len(given)} numbers, and there are {len(paths)} shards")
+    return [whole("each of sizes", size) for size in given]
+
+
+def _members(path: str, place: Any) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile, Any]]:
+    with open_lightly(path) as file:
+        start, packed = place or (0, file.read(2) == GZIP_MAGIC)
         file.seek(0)
         # tarfile's own gzip reader checks no checksum. Zeros are passed over for joined archives.
         plain: Any = gzip.GzipFile(fileobj=file) if packed else file
-        with tarfile.open(fileobj=plain, mode="r|", tarinfo=_Header, ignore_zeros=True) as tar:
+        plain.seek(start)
+        header = type("Header", (_Header,), {"start": start})
+        with tarfile.open(fileobj=plain, mode="r|", tarinfo=header, ignore_zeros=True) as tar:
             while member := tar.next():
-                yield member, tar
+                yield member, tar, [start + member.offset, packed]
                 tar.members.clear()  # type: ignore[attr-defined]  # or memory follows the shard
 
 
 class _Header(tarfile.TarInfo):
     """tarfile takes a missing or damaged header for the end of the archive. This refuses it."""
+
+    start = 0  # the byte at which tarfile began to read
 
     @classmethod
     def fromtarfile(cls, tar: Any) -> Self:
@@ -107,5 +161,5 @@ class _Header(tarfile.TarInfo):
             if kind == "EmptyHeaderError" and getattr(tar, "zeros_end", None) == at:
                 raise
             raise ValueError(
-                f"{error} at byte {at} of the archive. It is cut off, damaged or not a tar file"
+                f"{error} at byte {cls.start + at} of the archive. It is cut off, damaged or not a tar file"
             ) from error

@@ -11,6 +11,7 @@ from dataloader.transforms.geometry import (
     Resize,
 )
 from dataloader.transforms.tensors import Normalize, Pad
+from dataloader.transforms.text import Tokenize
 
 __all__ = [
     "CenterCrop",
@@ -23,5 +24,6 @@ __all__ = [
     "RandomResizedCrop",
     "Resize",
     "TensorTransform",
+    "Tokenize",
     "Transform",
 ]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data.batch import Array
+from dataloader.data import fields
+from dataloader.data.batch import Array, Fields
 from dataloader.data.context import empty
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, whole
@@ -101,14 +102,22 @@ class Pad(TensorTransform):
     """Stacks samples of different shapes, filling the end of each axis with `value`.
 
     The first axis of a sample becomes `length`, or else the batch's longest rounded up to a
-    multiple of `multiple`. A sample longer than `length` is an error.
+    multiple of `multiple`. A sample longer than `length` is an error. `lengths` names a field to
+    add, with each sample's length before padding.
     """
 
     random = False
+    lengths: str | None = None
     _takes_ragged = _reads_only = _mixes_rows = True
 
     def __init__(
-        self, field: str = "data", value: float = 0, length: int | None = None, multiple: int = 1
+        self,
+        field: str = "data",
+        value: float = 0,
+        length: int | None = None,
+        multiple: int = 1,
+        *,
+        lengths: str | None = None,
     ) -> None:
         if not isinstance(field, str):
             raise ConfigError(f"Pad's first argument is a field's name, got {field!r}")
@@ -116,6 +125,18 @@ class Pad(TensorTransform):
         self.value = value
         self.length = None if length is None else whole("length", length, 1)
         self.multiple = whole("multiple", multiple, 1)
+        if not isinstance(lengths, str | None):
+            raise ConfigError(
+                f"lengths names a field to add; got {lengths!r}. Did you mean length=?"
+            )
+        self.lengths = lengths
+
+    def __call__(self, value: Any, /) -> Fields:
+        padded = super().__call__(value)
+        if self.lengths is None:
+            return padded
+        samples = dict(fields.leaves(fields.as_fields(value)))[self.field]
+        return {**padded, self.lengths: np.array(list(map(len, samples)), np.int64)}
 
     def apply(self, value: Any, /) -> Array:
         arrays = [np.asarray(item) for item in value]

@@ -11,15 +11,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from dataloader.data.failure import Failure, printable
+from dataloader.data.failure import Failure, Notice, printable
 from dataloader.plan.interface import Length
-from dataloader.plan.orders import Order, Scan, Scanned
+from dataloader.plan.orders import Mark, Order, Scan, Scanned
 from dataloader.plan.shares import MAX_SPAN, Count, Positive, Span
 from dataloader.plan.spec import Spec
 from dataloader.transport.reports import Report, SlowBatch
 
 log = logging.getLogger("dataloader")
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 64 << 20
 MAX_CREDITS = MAX_SPAN  # per client
 MAX_WORKERS = 4096  # per pool
@@ -172,6 +172,7 @@ class Make(ToPeer):
     order: Order
     recipients: list[Recipient]
     careful: bool = False
+    jobs: Positive = 1  # how many read the pipeline, each perhaps at a place of its own
 
 
 class Read(ToPeer):
@@ -180,6 +181,7 @@ class Read(ToPeer):
     task: int
     span: Span
     scan: Scan
+    jobs: Positive = 1
 
 
 class Busy(ToCoordinator):
@@ -193,7 +195,7 @@ class Done(ToCoordinator):
     made: Count = 0
     nbytes: Count = 0  # of shared memory, per recipient
     seconds: Seconds = 0
-    reading: Seconds = 0  # the part of `seconds` that was spent in a stream's reader
+    reading: Seconds = 0  # the part of `seconds` that was spent in a stream's lanes
     failure: Failure | None = None
     scanned: Scanned | None = None
     unreachable: dict[bytes, str] = {}  # clients, and why
@@ -202,6 +204,8 @@ class Done(ToCoordinator):
     memory: Count = 0  # the worker's own, if measured
     filled: Count = 0  # the part of `nbytes` that the batches took; a reused slab may be larger
     allocating: Seconds = 0  # the part of `seconds` that was spent getting slabs
+    marks: list[Mark] = []
+    notices: list[Notice] = []  # of a scan; a run's go with its batches
 
 
 # Clients
@@ -219,6 +223,7 @@ class ClientHello(ToCoordinator):
     reach: list[bytes] | None = None  # over TCP, the pools that it can get batches from
     rank: Count = 0
     signature: Name = ""  # of the pipeline that it expects
+    marks: list[Mark] = []
 
     def __post_init__(self) -> None:
         _check_credits(self.credits, [span for span, _ in self.held])
@@ -255,6 +260,7 @@ class Ask(ToCoordinator):
     credits: list[Span]
     spent: list[Span]
     timing: Timing = Timing()
+    marks: list[Mark] = []  # after a move
 
     def __post_init__(self) -> None:
         _check_credits(self.credits, self.spent)
@@ -272,6 +278,21 @@ class Refused(ToPeer):
     span: Span
     failure: Failure
     undelivered: bool = False  # a worker could not reach the client's inbox
+
+
+class Notices(ToPeer):
+    notices: list[Notice]
+
+
+class Where(ToCoordinator):
+    """A client asks where the lanes stand before a step, those of other ranks too."""
+
+    step: Span
+
+
+class Marks(ToPeer):
+    step: Span
+    marks: list[Mark]
 
 
 class Why(ToCoordinator):
@@ -329,6 +350,8 @@ class Delivery(Message):
     parts: list[Part]
     used: Count
     clients: list[bytes] = []  # for a gateway to send it on to
+    marks: list[tuple[Count, Mark]] = []  # each with the number of the batch that it follows
+    notices: list[Notice] = []
 
     def __post_init__(self) -> None:
         if sum(part.count for part in self.parts) != self.span.count:

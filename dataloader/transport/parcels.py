@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from dataloader.data import fields
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.columns import Block, Lists, part, without_blocks
+from dataloader.plan.orders import Mark
 from dataloader.transport import codec
 from dataloader.transport.messages import Delivery, Part
 from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_space
@@ -79,11 +80,12 @@ Slicer = Callable[[int], Any]  # a column's part in a batch, from the batch's pl
 class Parcel:
     """Batches that have arrived, and share one layout."""
 
-    __slots__ = ("_columns", "_part", "_sliced", "lease", "nbytes", "numbers", "taken")
+    __slots__ = ("_columns", "_part", "_sliced", "lease", "marks", "nbytes", "numbers", "taken")
 
     def __init__(self, lease: Lease, part: Part, numbers: range, nbytes: int = 0) -> None:
         self.lease, self._part, self.numbers = lease, part, numbers
         self.nbytes = nbytes  # of each batch
+        self.marks: Mapping[int, list[Mark]] = {}  # by the number of the batch that they follow
         self.taken: set[int] = set()  # the trainer may have edited these, so they are given once
         self._sliced = len(numbers) > 1  # else each batch is decoded by itself
         self._columns: tuple[Slicer, Slicer, int, int] | None = None
@@ -145,9 +147,19 @@ class Parcel:
 
 def parcels(delivery: Delivery, lease: Lease) -> Iterator[Parcel]:
     numbers, each = delivery.span.numbers, len(lease.buffer) // delivery.span.count
+    marks = by_batch(delivery.marks)
     for each_part in delivery.parts:
-        yield Parcel(lease, each_part, numbers[: each_part.count], each)
+        parcel = Parcel(lease, each_part, numbers[: each_part.count], each)
+        parcel.marks = marks
+        yield parcel
         numbers = numbers[each_part.count :]
+
+
+def by_batch(marks: Sequence[tuple[int, Mark]]) -> dict[int, list[Mark]]:
+    found: dict[int, list[Mark]] = {}
+    for number, mark in marks:
+        found.setdefault(number, []).append(mark)
+    return found
 
 
 def _repeats(column: Any) -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.client import commands
-from dataloader.plan.spec import describe
+from dataloader.plan.describe import describe
 from dataloader.transport import control
 from dataloader.transport.address import Address
 from tests.support import Gate, Numbers, command, script, until

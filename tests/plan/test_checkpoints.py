@@ -249,7 +249,7 @@ def test_transforms_are_no_part_of_the_identity():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"version": 2}, "format version 2.*reads version 1"),
+        (lambda state: state | {"version": 3}, "format version 3.*reads versions 1 to 2"),
         (lambda state: state | {"samples": -1}, "samples"),
         (lambda state: {"loader": state}, "not what a loader's state_dict"),
         (lambda state: None, "not what a loader's state_dict"),

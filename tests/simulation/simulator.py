@@ -12,6 +12,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from dataloader.client.clock import Clock
 from dataloader.client.cursor import Cursor
@@ -22,8 +23,8 @@ from dataloader.plan import plan_for
 from dataloader.plan.orders import Sample, Scanned
 from dataloader.plan.samplers import RandomSampler, SequentialSampler
 from dataloader.plan.shares import Position, Span, Steps
-from dataloader.plan.spec import Lanes, Spec
-from dataloader.plan.stream.lanes import deal
+from dataloader.plan.spec import Spec
+from dataloader.plan.stream.layout import Lanes, Reading, deal
 from dataloader.transport import messages as m
 from dataloader.transport.parcels import Parcel
 
@@ -41,7 +42,9 @@ class Source:
     def __init__(self, kind, shards, batch_size, lanes=1, repeat=False, shuffle=False, size=None):
         self.shards, self.length = np.array(shards), size or sum(shards)
         stream = kind in ("sized", "unsized", "live")
-        layout = Lanes(lanes, len(shards), 8 * shuffle, kind == "sized", True, kind == "live")
+        reading = Reading("Simulated", 0, shuffle, batch_size, 8, len(shards), lanes)
+        reading = replace(reading, sized=kind == "sized", skips=True, live=kind == "live")
+        layout = Lanes(lanes, (reading,))
         self.spec = Spec(
             name="Simulated",
             size=size if kind in ("unsized", "live") else self.length,
@@ -50,13 +53,13 @@ class Source:
             repeat=repeat,
             last_batch=None,
             max_skipped=None,
-            lanes=layout if stream else None,
+            layouts=(layout,) if stream else (),
             seekable=kind == "seekable",
             identity={},
             signature="",
         )
         self.sampler = RandomSampler(self.length, 0) if shuffle else SequentialSampler(self.length)
-        self._order = {"seekable": self.sampler, "sized": self.shards}.get(kind)
+        self._order = {"seekable": self.sampler, "sized": [self.shards]}.get(kind)
         self._lanes, self._sequences = {}, {}
 
     @classmethod
@@ -72,7 +75,9 @@ class Source:
 
     def lanes(self, epoch):
         if epoch not in self._lanes:
-            self._lanes[epoch] = [int(self.shards[each].sum()) for each in deal(self.spec, epoch)]
+            self._lanes[epoch] = [
+                int(self.shards[each].sum()) for each in deal(self.spec.lanes.readings[0], epoch)
+            ]
         return self._lanes[epoch]
 
     def _sequence(self, epoch, lead):

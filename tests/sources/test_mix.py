@@ -125,7 +125,7 @@ def test_a_checkpoint_of_other_weights_is_refused():
         (lambda: mix(sources(1), [-1]), "'s0' must be"),
         (lambda: mix(sources(1), [0]), "above 0"),
         (lambda: mix(sources(0), [1]), "size of 's0'"),
-        (lambda: mix({"a": Shards([1])}, [1]), "'a' is a stream"),
+        (lambda: mix({"a": Shards([1]).batch_by(len, 9)}, [1]), "move .batch_by"),
         (lambda: mix({"a": Arrays(data=[1]).skip_errors()}, [1]), "to the mix"),
         (lambda: WeightedSampler([1, np.nan]), r"weights\[1\] is nan"),
         (lambda: WeightedSampler([0, 0]), "above 0"),

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL
-from dataloader.sources import text
+from dataloader.sources import surveyed
 from tests.sources.test_tables import python, read
 from tests.support import digests
 
@@ -23,8 +23,8 @@ from tests.support import digests
 @pytest.fixture(scope="module", autouse=True)
 def small_chunks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "CHUNK", 128)
-        patch.setattr(text, "SHARD", 256)
+        patch.setattr(surveyed, "CHUNK", 128)
+        patch.setattr(surveyed, "SHARD", 256)
         yield
 
 
@@ -202,7 +202,7 @@ def test_workers_give_the_same_batches(file, kind, top, row):
 
 @pytest.mark.parametrize("name", ["iris.csv", "penguins.csv"])
 def test_corpus(corpus, file, name, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK", 4096)
+    monkeypatch.setattr(surveyed, "CHUNK", 4096)
 
     def value(cell):
         return float(cell) if cell[:1].isdigit() else cell or None

@@ -15,25 +15,10 @@ far enough, so the plan asks for scans first.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.plan.orders import Need, Piece, Scan
-from dataloader.plan.shuffle import permute
-from dataloader.plan.spec import Spec
 
 ENDLESS = 1 << 62
-
-
-def deal(spec: Spec, epoch: int) -> list[Indices]:
-    """Each lane's shards, in the order in which it reads them."""
-    assert spec.lanes
-    shards, lanes = spec.lanes.shards, spec.lanes.count
-    dealt = np.arange(shards)
-    if spec.lanes.window:
-        dealt = permute((b"shards", spec.seed, epoch), shards)
-    return [dealt[lane::lanes] for lane in range(lanes)]
 
 
 class Rotation(NamedTuple):
@@ -48,6 +33,7 @@ class Extents:
     """What is known of one epoch's lanes."""
 
     epoch: int
+    layout: int
     have: list[int]
     ended: list[bool]
     carried: dict[Piece, bytes | None] = field(default_factory=dict)
@@ -63,7 +49,7 @@ class Extents:
 
         The range lies within one batch. Lanes that have not ended are taken as endless.
         """
-        lengths, heads, full = self._layout(size, lead)
+        lengths, heads, full = self._shape(size, lead)
         if start < lead:
             pieces = self._joined([(0, head) for head in heads], start, stop)
             return pieces, self._scans(_fill(stop, lengths), lead, 0)
@@ -76,12 +62,12 @@ class Extents:
         first = heads[lane] + turn * size + skipped
         # The lanes before this one have had this turn; those after it, only the turn before.
         needed = [head + (turn + (other <= lane)) * size for other, head in enumerate(heads)]
-        piece = Piece(self.epoch, lane, first, first + stop - start)
+        piece = Piece(self.epoch, lane, first, first + stop - start, self.layout)
         return [piece], self._scans(needed, size, ahead // len(heads))
 
     def rotation(self, start: int, size: int, lead: int) -> Rotation | None:
         """The stretch that begins with the batch at `start`, if that is one lane's turn."""
-        _, heads, full = self._layout(size, lead)
+        _, heads, full = self._shape(size, lead)
         if not 0 <= (batch := (start - lead) // size) < sum(full):
             return None
         turn, first = _take_turns(full, batch)
@@ -91,10 +77,19 @@ class Extents:
         firsts = []
         for lane in lanes[passed:] + lanes[:passed]:
             at = heads[lane] + (turn + (lane < first)) * size
-            firsts.append(Piece(self.epoch, lane, at, at + size))
+            firsts.append(Piece(self.epoch, lane, at, at + size, self.layout))
         return Rotation(firsts, (until - turn) * len(lanes) - passed)
 
-    def _layout(self, size: int, lead: int) -> tuple[list[int], list[int], list[int]]:
+    def offsets(self, start: int, size: int, lead: int) -> list[int]:
+        """How many samples each lane has given before `start`, not counting what is left over."""
+        _, heads, full = self._shape(size, lead)
+        if (batch := max(0, start - lead) // size) >= sum(full):
+            return [head + batches * size for head, batches in zip(heads, full, strict=True)]
+        turn, first = _take_turns(full, batch)
+        turns = (min(batches, turn + (lane < first)) for lane, batches in enumerate(full))
+        return [head * (start >= lead) + n * size for head, n in zip(heads, turns, strict=True)]
+
+    def _shape(self, size: int, lead: int) -> tuple[list[int], list[int], list[int]]:
         """For each lane: its length, its samples in the lead, and its full batches after those."""
         lengths = [n if ended else ENDLESS for n, ended in zip(self.have, self.ended, strict=True)]
         heads = _fill(lead, lengths)
@@ -105,7 +100,7 @@ class Extents:
         for lane, (first, last) in enumerate(ranges):
             low, high = first + max(start, 0), min(first + stop, last)
             if low < high:
-                pieces.append(Piece(self.epoch, lane, low, high))
+                pieces.append(Piece(self.epoch, lane, low, high, self.layout))
             start, stop = start - (last - first), stop - (last - first)
         return pieces
 
@@ -118,7 +113,7 @@ class Extents:
                 raise Failed(self.failures[lane])
         # Once one lane must be scanned, the others may as well be, in parallel.
         return [
-            Scan(Piece(self.epoch, lane, max(0, n - behind), n + ahead))
+            Scan(Piece(self.epoch, lane, max(0, n - behind), n + ahead, self.layout))
             for lane, n in enumerate(needed)
             if not self.ended[lane] and lane not in self.failures and self.have[lane] < n + ahead
         ]

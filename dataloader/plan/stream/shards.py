@@ -6,80 +6,116 @@ from typing import Any
 
 from dataloader.data import fields
 from dataloader.data.batch import Indices
+from dataloader.data.blame import skippable
 from dataloader.data.context import Scope
-from dataloader.data.dataset import PackedStream
-from dataloader.data.failure import Failed, Failure
+from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.data.fields import Samples
 from dataloader.data.stages import not_rowwise
-from dataloader.plan.spec import Spec
+from dataloader.data.streams import has_state, is_encoded, undecoded
+from dataloader.plan.stream import states
+from dataloader.plan.stream.layout import Reading
+from dataloader.plan.stream.windows import Witness
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     """What every reader of a stream needs."""
 
-    spec: Spec
+    reading: Reading
     sizes: Indices | None
     fresh: Callable[[], tuple[Any, Sequence[Any]]]  # a new copy of the dataset, and its generators
-    note: Callable[[str], None]  # told what is about to be done, in case that kills the process
-    rowwise: bool = False  # it gives the same samples however many are read at once
+    witness: Witness
+    rowwise: bool  # it gives the same samples however many are read at once
+    max_shards: int  # that may be damaged
 
 
 class Shard:
-    """`passed` samples have been read or passed over. The dataset catches up only when read."""
+    """`passed` samples have been read or passed over. The dataset catches up only when read.
 
-    def __init__(self, stream: Stream, epoch: int, number: int) -> None:
-        self._stream, self._epoch, self._number = stream, epoch, number
+    The arguments after `epoch` are those of a mark. `state` is the dataset's, at sample `offset`.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        epoch: int,
+        number: int,
+        passed: int = 0,
+        offset: int = 0,
+        state: bytes | None = None,
+    ) -> None:
+        self._stream, self._reading = stream, stream.reading
+        self._epoch, self._number = epoch, number
         self.size = None if stream.sizes is None else int(stream.sizes[number])
-        self.passed = 0
+        self.passed, self._state = passed, (offset, state)
         self._dataset: Any = None
         self._owned: Sequence[Any] = ()
         self._offset = 0  # where the dataset really is
-        self._ended = False
+        self._ended = self._has_state = False
 
     @property
     def ended(self) -> bool:
         return self._ended or self.passed == self.size
 
+    def mark(self) -> tuple[Any, ...]:
+        if self._has_state and self._state[0] != self._offset:
+            try:
+                self._state = self._offset, states.encode(self._dataset.state_dict())
+            except Exception as error:  # a mark is only a cache
+                self._has_state = False
+                text = (
+                    f"{self._reading.name}.state_dict() cannot be saved, so resuming reads its open "
+                    f"shards from their start. Return plain data and numpy arrays ({error!r})"
+                )
+                self._stream.witness.notices.append(Notice.of("warning", text))
+        return self._number, self.passed, *self._state
+
     def claim(self) -> tuple[int, int]:
         """Pass over the next block, and return its range."""
-        start, stop = self.passed, self.passed + self._stream.spec.batch_size
+        start, stop = self.passed, self.passed + self._reading.block
         self.passed = stop if self.size is None else min(stop, self.size)
         return start, self.passed
 
     def read(self, start: int, stop: int) -> list[Samples]:
         """Claimed samples. There are fewer if a shard of unknown size ends among them."""
-        spec = self._stream.spec
-        assert spec.lanes
-        stage = f"{spec.name}.open"
+        parts: list[Samples] = []
         try:
             if self._dataset is None:
-                self._dataset, self._owned = self._stream.fresh()
-                packs = type(self._dataset).next is PackedStream.next
-                self._next = self._dataset.next_packed if packs else self._dataset.next
-                self._call(b"open", self._dataset.open, self._number)
-            if self._offset < start and spec.lanes.skips:
-                stage = f"{spec.name}.skip"
-                self._call(b"skip", self._dataset.skip, start - self._offset)
+                self._open()
+            if self._offset < start and self._reading.skips:
+                self._call("skip", self._dataset.skip, start - self._offset)
                 self._offset = start
-            stage = f"{spec.name}.next"
             while self._offset < start and not self._ended:
-                self._read_to(self._offset + spec.batch_size)
-            parts = self._read_to(stop)
+                self._read_to(self._offset + self._reading.block, [])
+            self._read_to(stop, parts)
             self._check_size()
         except Exception as error:
-            raise Failed(Failure.of(error, stage, self._where())) from error
+            failure = Failure.of(error, f"{self._reading.name}.{self._doing}", self._where())
+            if not self._stream.max_shards or self.size is not None or not skippable(error):
+                raise Failed(failure) from error
+            self._ended, text = True, failure.message.partition("\n")[0]
+            self._stream.witness.notices.append(Notice.of("shard", text, self._stream.max_shards))
         return parts
 
-    def _read_to(self, stop: int) -> list[Samples]:
-        parts = []
+    def _open(self) -> None:
+        self._doing = "open"
+        self._dataset, self._owned = self._stream.fresh()
+        self._next = undecoded(self._dataset)
+        self._call("open", self._dataset.open, self._number)
+        offset, state = self._state
+        if state is not None:
+            self._call("load_state_dict", self._dataset.load_state_dict, states.decode(state))
+            self._offset = offset
+        self._has_state = has_state(self._dataset) and not self._reading.live
+
+    def _read_to(self, stop: int, parts: list[Samples]) -> list[Samples]:
         while self._offset < stop and not self._ended:
             asked = stop - self._offset
-            samples = fields.as_samples(self._call(b"next", self._next, asked))
+            samples = fields.as_samples(self._call("next", self._next, asked))
             if (count := fields.count(samples)) > asked:
                 raise ValueError(f"next({asked}) returned {count} samples; return at most {asked}")
             if count:
-                parts.append(fields.detach(samples))
+                parts.append(samples if is_encoded(self._dataset) else fields.detach(samples))
             self._offset += count
             self._ended = count == 0
         return parts
@@ -91,17 +127,18 @@ class Shard:
             raise ValueError(f"it ended after {self._offset} samples, but its size is {self.size}")
         # size() cuts a stream on purpose, but samples beyond a shard_size() would be lost.
         promised = self._offset == self.size == self._dataset.shard_size(self._number)
-        if promised and not self._stream.spec.live and self._read_to(self.size + 1):
+        if promised and not self._reading.live and self._read_to(self.size + 1, []):
             raise ValueError(f"it has more than the {self.size} samples that shard_size() gave")
 
-    def _call(self, purpose: bytes, method: Callable[[int], Any], argument: int) -> Any:
-        spec = self._stream.spec
-        self._stream.note(f"{self._where()}, in {spec.name}.{purpose.decode()}")
-        with Scope((purpose, spec.seed, self._epoch, self._number, self._offset)) as scope:
-            if not self._stream.rowwise:
+    def _call(self, purpose: str, method: Callable[[Any], Any], argument: Any) -> Any:
+        self._doing, rowwise = purpose, self._stream.rowwise
+        self._stream.witness.note(f"{self._where()}, in {self._reading.name}.{purpose}")
+        key = purpose.encode(), self._reading.seed, self._epoch, self._number, self._offset
+        with Scope(key) as scope:
+            if not rowwise and (purpose != "next" or not is_encoded(self._dataset)):
                 scope.seed(self._owned)
             result = method(argument)
-        if self._stream.rowwise and scope.generator is not None:
+        if rowwise and scope.generator is not None:
             raise not_rowwise()
         return result
 

@@ -5,11 +5,11 @@ import mmap
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from dataloader.data.batch import Array
 from dataloader.errors import ServiceError
-from dataloader.plan.shares import Span
-from dataloader.transport.messages import Delivery, Part, Release
+from dataloader.transport.messages import Delivery, Release
 from dataloader.transport.shm import memory
 from dataloader.transport.shm.channel import Channel, dial
 
@@ -65,11 +65,9 @@ class Outbox:
         while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
             self._discard(self._free[0])
 
-    def deliver(
-        self, slab: Slab, span: Span, parts: list[Part], used: int, clients: list[bytes]
-    ) -> None:
+    def deliver(self, slab: Slab, contents: Delivery, clients: list[bytes]) -> None:
         self._lent[slab.id] = slab
-        delivery = Delivery(slab.id, slab.new, span, parts, used, clients)
+        delivery = replace(contents, slab=slab.id, new=slab.new, clients=clients)
         self.channel.send(delivery, slab.file.fd if slab.new else None)
         slab.new = False
 

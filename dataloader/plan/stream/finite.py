@@ -1,21 +1,25 @@
-"""The plan for a stream: a batch is pieces of lanes, and its affinity is the last one's lane."""
+"""The plan for a finite stream: a batch is pieces of lanes, and its affinity is the last one's."""
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
 from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
-from dataloader.plan.interface import Affinities, Length, Needed, Plan, Planned, no_such_batch
-from dataloader.plan.orders import Cut, Need, Order, Piece, Scan, Scanned, cut_of
+from dataloader.plan.interface import Length, Needed, Planned, no_such_batch
+from dataloader.plan.orders import Cut, LaneKey, Need, Order, Piece, Scan, Scanned, cut_of
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
-from dataloader.plan.stream.lanes import ENDLESS, Extents, deal
+from dataloader.plan.stream.base import LanePlan
+from dataloader.plan.stream.lanes import ENDLESS, Extents
+from dataloader.plan.stream.layout import lane_lengths, nothing_left
 
 MAX_AHEAD = 1 << 40  # samples; it keeps a scan's end within what a message can hold
 MAX_LANE = 1 << 56  # samples; a scan that claims more is not believed
 
 
-class StreamPlan(Plan):
-    """`sizes` has each shard's samples. Without them, it needs scans to learn the lanes' lengths.
+class FinitePlan(LanePlan):
+    """`sizes` has each layout's shard sizes. Without them, it learns the lanes' lengths by scans.
 
     Suppose that two lanes of unknown length take turns with batches of 10, and batch 5 is wanted.
     That is samples 20 to 30 of lane 1, but only if both lanes have 30 samples. So the first answer
@@ -24,21 +28,17 @@ class StreamPlan(Plan):
     samples and no batch 5, and the answer is its `Length`.
     """
 
-    def __init__(self, spec: Spec, sizes: Indices | None) -> None:
-        super().__init__()
-        lanes = spec.lanes
-        assert lanes
-        self._spec, self._sizes, self._lanes = spec, sizes, lanes.count
-        self.affinities = Affinities(
-            lanes.count,
-            exclusive=lanes.live,
-            cheap_to_share=lanes.skips and lanes.sized and not lanes.window,
-            cheap_to_move=lanes.skips and not lanes.live,
-        )
+    def __init__(self, spec: Spec, sizes: Sequence[Indices | None]) -> None:
+        super().__init__(spec)
+        self._sizes = sizes
 
     def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         spec, size = self._spec, self._spec.batch_size
+        if share.layout >= len(spec.layouts):
+            return no_such_batch(share, numbers.start)
         start, length = share.start(numbers.start, size), self._length(share.epoch, share)
+        if length == 0 and spec.layouts[0].recounted:
+            return Failure(nothing_left(spec.name), stage=spec.name)
         misplaced = start >= ENDLESS // 2 or (start % size > 0 and not spec.repeat)
         if length is not None and numbers.start >= share.end(length, size):
             if spec.size is None and (length or not spec.repeat):
@@ -75,7 +75,7 @@ class StreamPlan(Plan):
             start, left = (self._length(epoch, share) or 0) - 1, 1
         if spec.size is not None:
             # Whatever is read beyond size() is wasted, and from a live source, lost.
-            turn = size * self._lanes
+            turn = size * spec.layouts[share.layout].count
             ahead = min(ahead, max(0, spec.size - start - size) // turn * turn)
         lead = start % size if spec.repeat else 0
         pieces: list[Piece] = []
@@ -88,7 +88,7 @@ class StreamPlan(Plan):
                 last = stop + later * size - 1
                 scans = extents.locate(last, last + 1, size, lead, ahead)[1]
             if scans:
-                return Needed(scans)
+                return self._scans(scans)
             pieces += located
             left -= stop - start
             epoch, start, lead = epoch + 1, 0, left
@@ -125,15 +125,15 @@ class StreamPlan(Plan):
         orders = []
         for at in range(min(period, len(numbers))):
             turns, place = divmod(at * apart, lanes)
-            first = rotation.firsts[place]
-            start = first.start + turns * size
+            first = rotation.firsts[place].moved(turns * size)
             order = Order(
                 Span.of(share, numbers[at::period]),
                 first.lane,
                 Cut(cut.epoch, cut.start + at * apart * size, size),
                 stride=period * apart * size,
-                pieces=(Piece(cut.epoch, first.lane, start, start + size),),
+                pieces=(first,),
                 lane_stride=period * apart // lanes * size,
+                marks=self._marks_for([first]),
             )
             orders.append(order)
         return orders
@@ -143,25 +143,49 @@ class StreamPlan(Plan):
         others = [(piece, self._extents(piece.epoch, share).carried) for piece in pieces[:-1]]
         missing: list[Need] = [Scan(piece, True) for piece, known in others if piece not in known]
         if missing:
-            return Needed(missing)
+            return self._scans(missing)
         span, carried = Span(share, numbers.start), tuple(known[p] for p, known in others)
-        return [Order(span, pieces[-1].lane, cut, pieces=tuple(pieces), carried=carried)]
+        marks = self._marks_for(pieces)
+        return [
+            Order(span, pieces[-1].lane, cut, pieces=tuple(pieces), carried=carried, marks=marks)
+        ]
 
     def _extents(self, epoch: int, share: Share) -> Extents:
         self.learnt.use(epoch, share)
-        if epoch not in self.learnt:
-            sizes, dealt = self._sizes, deal(self._spec, epoch)
-            have = [0 if sizes is None else int(sizes[shards].sum()) for shards in dealt]
-            self.learnt[epoch] = Extents(epoch, have, [sizes is not None] * len(have))
-        extents: Extents = self.learnt[epoch]
-        return extents
+        if (extents := self.learnt.setdefault(epoch, {}).get(layout := share.layout)) is None:
+            lanes = self._spec.layouts[layout]
+            have = (
+                lane_lengths(lanes, self._sizes[layout], epoch)
+                if lanes.sized
+                else [0] * lanes.count
+            )
+            extents = self.learnt[epoch][layout] = Extents(
+                epoch, layout, have, [lanes.sized] * len(have)
+            )
+        return cast(Extents, extents)
+
+    def _offsets(self, share: Share, number: int) -> dict[LaneKey, int]:
+        size, extents = self._spec.batch_size, self._extents(share.epoch, share)
+        start = share.position(number, size).samples
+        offsets = extents.offsets(start, size, start % size if self._spec.repeat else 0)
+        return {(share.epoch, lane, share.layout): at for lane, at in enumerate(offsets)}
+
+    def _scans(self, needs: list[Need]) -> Needed:
+        """A scan needs no sample, so it may also start from a mark beyond its piece."""
+        for at, scan in enumerate(needs) if self.known.lanes else ():
+            assert isinstance(scan, Scan)
+            later = () if scan.carry else tuple(self.known.lanes.get(scan.piece.key, ())[:1])
+            needs[at] = Scan(scan.piece, scan.carry, self._marks_for([scan.piece]) or later)
+        return Needed(needs)
 
     def _length(self, epoch: int, share: Share) -> int | None:
         return self._extents(epoch, share).length() if self._spec.size is None else self._spec.size
 
     def learn(self, need: Need, answer: Scanned) -> None:
         assert isinstance(need, Scan)
-        if (extents := self.learnt.get(need.piece.epoch)) and 0 <= answer.have < MAX_LANE:
+        extents = self.learnt.get(need.piece.epoch, {}).get(need.piece.layout)
+        if extents and 0 <= answer.have < MAX_LANE:
+            self.remember([answer.mark] if answer.mark else [])
             lane = need.piece.lane
             if not extents.ended[lane]:
                 extents.have[lane] = max(extents.have[lane], answer.have)
@@ -173,4 +197,5 @@ class StreamPlan(Plan):
 
     def retry(self, share: Share) -> None:
         for epoch in self.learnt.used_by(share):
-            self.learnt[epoch].failures.clear()
+            for extents in self.learnt[epoch].values():
+                extents.failures.clear()

@@ -1,25 +1,25 @@
 """What CSV and JSONL share. One pass over the text settles the types and cuts it into shards."""
 
-import lzma
-import os
+import logging
 import sys
+import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dataloader.sources.columns import arrow
-from dataloader.sources.files import open_binary
+from dataloader.sources.files import codec_of, open_stream
+from dataloader.sources.lines import LONGEST
 from dataloader.sources.table import Blocks, Table, blame
 
 CHUNK = 1 << 20  # bytes parsed at a time
 SHARD = 8 << 20
-LONGEST = 1 << 28  # bytes in one record
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+LONG_SURVEY = 5.0  # seconds
+log = logging.getLogger("dataloader")
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Chunk:
         return self.line + _lines(self.data[:offset])
 
 
-class Text(Table):
+class TextTable(Table):
     _encoding = "utf-8"
+    _instead = "Parquet files need no such pass"
 
     @abstractmethod
     def _end(self, data: bytes) -> int:
@@ -55,9 +56,10 @@ class Text(Table):
         spans: list[list[int]] = []  # file, start, stop, line
         sizes: list[int] = []
         suspects: list[set[str]] = []
+        slow_from: float = time.monotonic() + LONG_SURVEY
         for file in range(len(self._paths)):
             path, empty = self._path(file), True
-            seekable = not _codec(path) and self._encoding == "utf-8"
+            seekable = not codec_of(path) and self._encoding == "utf-8"
             for chunk in self._chunks(file, 0, sys.maxsize, 1):
                 if empty or (seekable and chunk.start - spans[-1][1] >= SHARD):
                     spans.append([file, chunk.start, 0, chunk.line])
@@ -67,6 +69,13 @@ class Text(Table):
                 spans[-1][2], empty = chunk.start + len(chunk.data), False
                 sizes[-1] += rows
                 suspects[-1] |= nulls
+                if time.monotonic() > slow_from:
+                    slow_from = float("inf")
+                    log.warning(
+                        "%s reads every byte when it is built, to settle its types and count its "
+                        "rows, and is at file %d of %d. %s",
+                        *(type(self).__name__, file + 1, len(self._paths), self._instead),
+                    )
             if empty:
                 with blame(path):
                     raise ValueError("the file is empty; replace it or leave it out")
@@ -102,23 +111,13 @@ class Text(Table):
 
     @contextmanager
     def _stream(self, path: str, start: int) -> Iterator[Any]:
-        pa, codec = arrow(), _codec(path)
-        with open_binary(path) as file:
-            file.seek(start)
-            stream: Any = file
-            if codec:
-                stream = (
-                    lzma.open if codec == "xz" else partial(pa.input_stream, compression=codec)
-                )(file)
+        pa = arrow()
+        with open_stream(path, start) as stream:
             if self._encoding != "utf-8":
                 stream = pa.transcoding_input_stream(
                     pa.input_stream(stream), self._encoding, "utf8"
                 )
             yield stream
-
-
-def _codec(path: str) -> str | None:
-    return CODECS.get(os.path.splitext(path.partition("?")[0])[1].lower())
 
 
 def _lines(data: bytes) -> int:

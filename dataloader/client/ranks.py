@@ -1,0 +1,61 @@
+"""What it costs when each rank reads a stream with a `Loader` of its own, and how to avoid that."""
+
+import math
+import warnings
+
+from dataloader.client.cursor import Cursor
+from dataloader.errors import ConfigError
+from dataloader.plan.shares import Steps
+from dataloader.plan.spec import Spec
+
+
+def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
+    """`cursor` is where the loader starts."""
+    if not (lanes := spec.lanes):
+        return
+    world, name, advice = steps.world_size, spec.name, []
+    if lanes.live and world > 1:
+        raise ConfigError(f"ranks can share the live source {name} only through dl.serve")
+    if not lanes.sized and world > 1:
+        why = "is filtered or packed" if lanes.recounted else "has no shard_size()"
+        how = "End it with .cycle(size)" if lanes.recounted else "Add one"
+        advice.append(
+            f"{name} {why}, so every rank must read all of it. {how}, or read it once with "
+            "dl.serve and dl.connect"
+        )
+    if lanes.endless and lanes.count % world:
+        how = f"Set .interleave(lanes={-(-lanes.count // world) * world})"
+        if cursor.position(steps) != (0, 0):
+            how = "A resumed run must keep its lanes, so read it once with dl.serve and dl.connect"
+        advice.append(
+            f"{world} ranks do not divide the {lanes.count} lanes of {name}, so each lane is read "
+            f"by {world // math.gcd(world, lanes.count)} of them. {how}"
+        )
+    if (
+        lanes.endless
+        and spec.size
+        and not spec.repeat
+        and spec.size % (step := spec.batch_size * world)
+    ):
+        advice.append(
+            f"size={spec.size} is no multiple of the {step} samples in a step, so later epochs' "
+            f"batches come from other lanes, which are then read twice. Use size={-(-spec.size // step) * step}"
+        )
+    if lacking := _lacking(spec, steps, cursor):
+        advice.append(
+            f"this state has no marks for {lacking} of this rank's lanes, so they are read again "
+            "from their start. Load this rank's own state, or a list of all the ranks' states"
+        )
+    for text in advice:
+        warnings.warn(text, stacklevel=6)
+
+
+def _lacking(spec: Spec, steps: Steps, cursor: Cursor) -> int:
+    """How many of the lanes that this rank reads were begun, and have no mark."""
+    lanes, (epoch, samples) = spec.layouts[cursor.share.layout], cursor.position(steps)
+    if not (lanes.marked and lanes.endless and cursor.marks):
+        return 0
+    begun = (epoch * (spec.size or 0) + samples) // spec.batch_size
+    apart = math.gcd(lanes.count, steps.world_size)
+    own = range((begun + steps.rank) % apart, min(lanes.count, begun), apart)
+    return sum(lane not in cursor.marks for lane in own)

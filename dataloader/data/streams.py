@@ -1,0 +1,168 @@
+"""What the built-in streams offer a loader, beyond what any `StreamDataset` does.
+
+A subclass that overrides how samples are read is taken for a stream like any other.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from dataloader.data import fields
+from dataloader.data.batch import Fields
+from dataloader.data.dataset import Adapter, RandomDataset, StreamDataset
+from dataloader.errors import DataError
+
+PAGES = 32  # the most parts in which a table is kept in memory
+
+
+class FileStream(StreamDataset):
+    """A built-in reader of files. It ends, and is quick enough to fill a large shuffle window."""
+
+    def in_strata(self, count: int) -> "Strata | None":
+        """The same samples as about `count` equal parts, if the files let one seek."""
+        return None
+
+
+class Rearranged(Adapter):
+    """Reads the samples of `inner` in another way, for a loader that shuffles or has many lanes."""
+
+
+class Strata(Rearranged, StreamDataset):
+    """Each shard is an equal and consecutive part of the data.
+
+    If they are all read at once and at one rate, any stretch of the result resembles the whole,
+    however the data was sorted.
+    """
+
+    shuffled = False  # each is read in blocks, in a new order in each pass
+
+    def contents(self) -> int | None:
+        """What the parts' edges were worked out from, if a checkpoint does not have it already."""
+        return None
+
+
+class Resident(Rearranged, RandomDataset):
+    """A table that is decoded once for all of a host's workers, and then read by row."""
+
+    # A worker sets these:
+    store: Any  # where the pages are shared, and the first one's number there
+    note: Callable[[str], None]  # told what is being read
+
+
+class PackedStream(FileStream):
+    """A table. It reads packed columns, and a loader keeps them so."""
+
+    @abstractmethod
+    def next_packed(self, count: int, /) -> Fields | None:
+        """Like `next`, with any of the columns in the forms of `data/columns.py`."""
+
+    @abstractmethod
+    def row_bytes(self) -> int:
+        """About how much memory a row takes, decoded. It is the same on every host."""
+
+    @abstractmethod
+    def in_strata(self, count: int) -> Strata: ...
+
+    @abstractmethod
+    def resident(self, nbytes: int) -> Resident:
+        """The same rows, which take about so much memory, by index."""
+
+    def next(self, count: int, /) -> Any:
+        packed = self.next_packed(count)
+        return None if packed is None else fields.unpack(packed)
+
+
+class EncodedStream(FileStream):
+    """Reads records, which a loader decodes as its first stage. So a bad one is a bad sample.
+
+    Its samples need not all have the same fields: one that is missing is stacked as None.
+    """
+
+    _decoder: Any  # a function of a record, whose `place(record)` says where that is from
+    _records: "Records | None" = None
+
+    @abstractmethod
+    def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
+        """A shard's records from a place on, or from its start, each with the place after it."""
+
+    def open(self, shard: int) -> None:
+        self._records = Records(self._read_records, shard)
+
+    def next_encoded(self, count: int, /) -> list[Any]:
+        return self._opened().take(count)
+
+    def next(self, count: int, /) -> list[Any]:
+        try:
+            return list(map(self._decoder, self._opened().take(count, partly=False)))
+        except ValueError as error:
+            raise DataError(str(error)) from error
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the open shard stands."""
+        return {"place": self._opened().place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._records = Records(self._read_records, self._opened().shard, state["place"])
+
+    def _opened(self) -> "Records":
+        if self._records is None:
+            self.open(0)
+        assert self._records
+        return self._records
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_records": None}
+
+
+class Records:
+    """Takes items from `read(shard, place)`. What came before an error is given before it."""
+
+    def __init__(
+        self, read: Callable[[int, Any], Iterator[tuple[Any, Any]]], shard: int, place: Any = None
+    ) -> None:
+        self._items, self.shard, self.place = read(shard, place), shard, place
+        self._error: Exception | None = None
+
+    def take(self, count: int, partly: bool = True) -> list[Any]:
+        taken: list[Any] = []
+        try:
+            for item, place in islice(self._items, count):
+                taken.append(item)
+                self.place = place
+        except Exception as error:
+            self._error = error
+        if self._error and not (taken and partly):
+            raise self._error
+        return taken
+
+
+_READING = "next", "open", "skip", "size", "shard_size"
+
+
+def is_built_in(dataset: Any) -> bool:
+    """Whether it is a `FileStream` whose reading no user has changed."""
+    methods = (getattr(dataset, name) for name in _READING)
+    ours = (getattr(method, "__module__", "").startswith("dataloader.") for method in methods)
+    return isinstance(dataset, FileStream) and all(ours)
+
+
+def has_state(dataset: Any) -> bool:
+    """Whether it can say where its open shard stands. Ours knows nothing of a subclass's reading."""
+    if not all(
+        callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict")
+    ):
+        return False
+    inherited = getattr(type(dataset), "state_dict", None) is EncodedStream.state_dict
+    return not inherited or is_built_in(dataset)
+
+
+def undecoded(dataset: StreamDataset) -> Callable[[int], Any]:
+    """The quickest form of its `next`."""
+    if isinstance(dataset, PackedStream) and type(dataset).next is PackedStream.next:
+        return dataset.next_packed
+    return dataset.next_encoded if is_encoded(dataset) else dataset.next  # type: ignore[attr-defined]
+
+
+def is_encoded(dataset: Any) -> bool:
+    return type(dataset).next is EncodedStream.next

@@ -1,0 +1,65 @@
+"""From a frozen stream to what a worker reads its lanes with."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from dataloader.data.batch import Indices
+from dataloader.data.dataset import RandomDataset
+from dataloader.data.pipeline import Pipeline
+from dataloader.data.stages import Stage, is_rowwise
+from dataloader.data.streams import PAGES, EncodedStream, Rearranged, Resident, is_encoded
+from dataloader.execute.frozen import FrozenPipeline
+from dataloader.execute.rows import index_reader
+from dataloader.plan.stream.chains import Chains, Input
+from dataloader.plan.stream.indices import Fetch
+from dataloader.plan.stream.layout import Reading
+from dataloader.plan.stream.shards import Stream
+from dataloader.plan.stream.windows import Witness
+
+
+def chains_of(
+    frozen: FrozenPipeline, pipeline: Pipeline, owned: list[Any], witness: Witness
+) -> list[Chains]:
+    """One for each layout. `pipeline` has its datasets loaded, and `owned` has its generators."""
+    spec, sizes, found = frozen.spec, iter(frozen.load("sampling")[0]), []
+    for layout, lanes in enumerate(spec.layouts):
+        inputs = [
+            _input(frozen, number, leaf, reading, next(sizes), layout > 0, witness)
+            for number, (leaf, reading) in enumerate(
+                zip(pipeline.leaves(), lanes.readings, strict=True)
+            )
+        ]
+        resolved = pipeline.with_sources(partial(next, iter(inputs)))
+        found.append(Chains(resolved, lanes.count, spec.batch_size, spec.seed, owned, witness))
+    return found
+
+
+def _input(
+    frozen: FrozenPipeline,
+    number: int,
+    leaf: Pipeline,
+    reading: Reading,
+    sizes: Indices | None,
+    as_given: bool,
+    witness: Witness,
+) -> Input:
+    def fresh() -> tuple[Any, Sequence[Any]]:
+        copy, generators = frozen.load(f"source {number}")
+        return copy.inner if as_given and isinstance(copy, Rearranged) else copy, generators
+
+    dataset, generators = fresh() if as_given else (leaf.source, ())
+    if isinstance(dataset, Resident):
+        dataset.store, dataset.note = (frozen.store(), number * PAGES), witness.note
+        return Input(reading, read=dataset.next)
+    if isinstance(dataset, RandomDataset):
+        fetch = Fetch("map", index_reader(dataset, frozen.settings.threads), f"{reading.name}.next")
+        return Input(reading, decoding=(fetch,), place=lambda row: f"sample {row['index']}")
+    rowwise = is_rowwise(dataset) and not (generators or fresh()[1])
+    stream = Stream(reading, sizes, fresh, witness, rowwise, leaf.max_shards)
+    if not is_encoded(dataset):
+        return Input(reading, stream, sparse=isinstance(dataset, EncodedStream))
+    decoder = dataset._decoder
+    return Input(
+        reading, stream, decoding=(Stage("map", decoder),), place=decoder.place, sparse=True
+    )

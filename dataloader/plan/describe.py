@@ -1,0 +1,233 @@
+"""From a user's arguments to a checked pipeline and its `Spec`."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from dataloader.data.context import Scope, keeping_generators
+from dataloader.data.dataset import fingerprint_of, is_stream, origin, unwrap
+from dataloader.data.pipeline import Mixture, Pipeline
+from dataloader.data.streams import Strata
+from dataloader.data.weights import Schedule
+from dataloader.errors import ConfigError, whole
+from dataloader.plan.samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    is_seekable,
+    makes_batches,
+)
+from dataloader.plan.shares import LastBatch
+from dataloader.plan.signature import code_digest, signature
+from dataloader.plan.spec import Spec, Weights
+from dataloader.plan.stream.defaults import lay_out
+from dataloader.plan.stream.layout import Lanes, Reading
+
+log = logging.getLogger("dataloader")
+MAX_STREAM_BATCH = 1 << 48  # so that positions in a stream stay within 64 bits
+WELL_MIXED = 8  # shards in a batch
+
+
+def check_batching(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool,
+    seed: int,
+    sampler: Sampler | BatchSampler | None,
+    repeat: bool,
+) -> None:
+    """Check the arguments that say what the batches are. It reads nothing."""
+    stream = is_stream(pipeline := unwrap(dataset))
+    whole("seed", seed)
+    if batch_size is not None and whole("batch_size", batch_size, 1) > MAX_STREAM_BATCH and stream:
+        raise ConfigError(f"a stream's batch_size must be at most 2**48, got {batch_size}")
+    if batch_size is not None and pipeline.grouped:
+        raise ConfigError(".batch_by() decides each batch's size; leave out batch_size=")
+    for name, value in {"shuffle": shuffle, "repeat": repeat}.items():
+        if value not in (True, False):
+            raise ConfigError(f"{name} must be True or False, got {value!r}")
+    if sampler is None:
+        return
+    if not isinstance(sampler, Sampler | BatchSampler):
+        raise ConfigError(
+            "sampler must be a samplers.Sampler or a samplers.BatchSampler, "
+            f"got {type(sampler).__name__}"
+        )
+    if stream:
+        raise ConfigError("a stream takes no sampler; use shuffle= and .interleave()")
+    if shuffle:
+        raise ConfigError("sampler= decides the order, so leave out shuffle=")
+    if isinstance(sampler, BatchSampler) and batch_size is not None:
+        raise ConfigError("a batch sampler has its own batch size; leave out batch_size=")
+
+
+def describe(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool,
+    seed: int,
+    sampler: Sampler | BatchSampler | None,
+    repeat: bool,
+    last_batch: LastBatch | None = None,
+) -> tuple[Pipeline, Spec]:
+    """Ask the dataset and sampler for their sizes, and settle every default."""
+    pipeline, seed = unwrap(dataset), int(seed)
+    name = "mix" if isinstance(pipeline.source, Mixture) else type(origin(pipeline.source)).__name__
+    identity: dict[str, Any] = {"dataset": name, "seed": seed, "repeat": bool(repeat)}
+    if (fingerprint := fingerprint_of(pipeline.source)) is not None:
+        identity["fingerprint"] = fingerprint
+    facts = int(batch_size or 1), seed, bool(repeat), last_batch, pipeline.max_skipped
+    spec = Spec(name, None, *facts, identity=identity)
+    if is_stream(pipeline):
+        pipeline, spec = _streamed(pipeline, spec, bool(shuffle))
+    else:
+        pipeline, spec = _indexed(pipeline, spec, bool(shuffle), sampler)
+    if repeat and spec.size == 0:
+        raise ConfigError(f"repeat=True needs at least one sample, but {name} has none")
+    weights = _weights(pipeline)
+    whole_ = signature(pipeline, spec.identity, spec.batch_size, weights)
+    return pipeline, msgspec.structs.replace(spec, weights=weights, signature=whole_)
+
+
+def _weights(pipeline: Pipeline) -> Weights | None:
+    schedule = getattr(origin(pipeline.source), "schedule", None)
+    if not isinstance(schedule, Schedule):
+        return None
+    if not is_stream(pipeline):
+        return Weights(
+            schedule.steps, "samples" if type(pipeline.sampling) is SequentialSampler else "epochs"
+        )
+    if isinstance(pipeline.source, Mixture):
+        return Weights(schedule.steps, "marks" if pipeline.in_lanes else "samples")
+    return Weights(schedule.steps, "unknown")
+
+
+def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:
+    samples = whole(f"{spec.name}.size()", pipeline.source.size())
+    changes: dict[str, Any] = {"grouped": makes_batches(sampler)}
+    batched = sampler if isinstance(sampler, BatchSampler) and not changes["grouped"] else None
+    sampling = _seeded(batched.sampler if batched else sampler, samples, shuffle, spec.seed)
+    changes["size"] = drawn = keeping_generators(partial(_sampler_size, sampling, spec.seed))
+    if type(sampling) in (RandomSampler, SequentialSampler) and drawn > samples:
+        raise ConfigError(f"the sampler's size is {drawn}, but {spec.name} has {samples} samples")
+    if batched:
+        changes["batch_size"] = batched.batch_size
+        if batched.drop_last:
+            changes |= {
+                "size": drawn - drawn % batched.batch_size,
+                "last_batch": spec.last_batch or "drop",
+            }
+    if changes["grouped"] and type(sampling).num_batches is BatchSampler.num_batches:
+        changes["size"] = None  # it may have another number of batches in each epoch
+    identity = spec.identity | {"size": samples, "sampler": type(sampling).__name__}
+    identity |= {"sampler_seed": int(sampling.seed), "sampler_size": drawn}
+    if (fingerprint := fingerprint_of(sampling)) is not None:
+        identity["sampler_fingerprint"] = fingerprint
+    changes |= {"identity": identity, "seekable": is_seekable(sampling, samples)}
+    return replace(pipeline, sampling=sampling), msgspec.structs.replace(spec, **changes)
+
+
+def _seeded(given: Any, size: int, shuffle: bool, seed: int) -> Any:
+    default = (RandomSampler if shuffle else SequentialSampler)(size)
+    sampler = default if given is None else copy.copy(given)
+    if sampler.seed is None:
+        sampler.seed = seed
+    if isinstance(sampler, BatchSampler) and isinstance(getattr(sampler, "sampler", None), Sampler):
+        sampler.sampler = _seeded(sampler.sampler, size, shuffle, sampler.seed or 0)
+    return sampler
+
+
+def _sampler_size(sampler: Sampler | BatchSampler, seed: int) -> int:
+    """Its samples, or if it makes its own batches, those."""
+    with Scope((b"sampler", seed, 0)) as scope:
+        scope.seed()
+        if isinstance(sampler, Sampler):
+            return whole(f"{type(sampler).__name__}.size()", sampler.size())
+        if type(sampler).num_batches is BatchSampler.num_batches:
+            return sum(1 for _ in sampler.batches(0))
+        return whole(f"{type(sampler).__name__}.num_batches()", sampler.num_batches())
+
+
+def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spec]:
+    layout = keeping_generators(partial(lay_out, given, spec.batch_size, shuffle, spec.seed))
+    pipeline, lanes = layout.pipeline, layout.lanes
+    stages = tuple(stage for each in pipeline.walk() for stage in _in_lanes(each, each is pipeline))
+    lanes = msgspec.structs.replace(lanes, stamp=code_digest(Pipeline(None, stages))[:16])
+    identity = spec.identity | {"size": layout.size, "batch_size": spec.batch_size}
+    if lanes.recounted or layout.first:
+        current = identity | {"lanes": lanes.count} | _parts(pipeline, iter(lanes.readings), "")
+    else:
+        current = identity | _first_facts(lanes)
+    if shuffle and not lanes.live:
+        _warn_if_local(given, lanes, layout.size)
+    changes: dict[str, Any] = {"size": layout.size, "identity": current, "layouts": (lanes,)}
+    if layout.first:
+        first = msgspec.structs.replace(layout.first, stamp=lanes.stamp)
+        changes |= {"layouts": (lanes, first), "first_identity": identity | _first_facts(first)}
+    # An endless stream without epochs is read as `repeat` reads any other.
+    changes["repeat"] = spec.repeat or (lanes.endless and layout.size is None)
+    spec = msgspec.structs.replace(spec, grouped=pipeline.grouped, **changes)
+    return replace(pipeline, sampling=layout.sizes), spec
+
+
+def _in_lanes(pipeline: Pipeline, outermost: bool) -> Any:
+    return pipeline.stages[: pipeline.in_lanes] if outermost else pipeline.stages
+
+
+def _first_facts(lanes: Lanes) -> dict[str, Any]:
+    (reading,) = lanes.readings
+    window = reading.window if reading.shuffled else 0
+    return {"shards": reading.shards, "lanes": lanes.count, "window": window}
+
+
+def _parts(pipeline: Pipeline, readings: Iterator[Reading], prefix: str) -> dict[str, Any]:
+    """What decides a lane's samples, apart from the user's code. A mix's sources go by name."""
+    verbs = []
+    for stage in _in_lanes(pipeline, not prefix):
+        if (told := fingerprint_of(stage.function)) or stage.recounts:
+            verbs.append(f"{stage.verb if stage.recounts else stage.name}({told or ''})")
+    verbs += ["cycle()"] * (pipeline.cycled and not prefix)
+    facts: dict[str, Any] = {f"{prefix}verbs": " ".join(verbs)} if verbs else {}
+    if not isinstance(source := pipeline.source, Mixture):
+        return facts | {f"{prefix}reading": _told(source, next(readings))}
+    if prefix:
+        facts[f"{prefix}weights"] = str(source.schedule.steps)
+    for name, inner in source.pipelines.items():
+        facts |= _parts(inner, readings, f"{prefix}{name}.")
+    return facts
+
+
+def _told(source: Any, reading: Reading) -> str:
+    facts = {
+        "fingerprint": fingerprint_of(source),
+        "bytes": isinstance(source, Strata) and source.contents(),
+    }
+    numbers = ("size", "shuffled", "block", "window", "shards", "groups", "mixed", "nbytes")
+    facts |= {name: getattr(reading, name) for name in numbers}
+    return " ".join([reading.name, *(f"{name}={value}" for name, value in facts.items() if value)])
+
+
+def _warn_if_local(pipeline: Pipeline, lanes: Lanes, size: int | None) -> None:
+    if any(each.lanes or each.window or each.memory for each in pipeline.walk()):
+        return  # the user has thought about it
+    for reading in lanes.readings:
+        mixed = reading.shards_in_a_batch
+        whole_ = reading.groups == 1 and reading.window >= (size or reading.window + 1)
+        if (
+            reading.shards
+            and not reading.strata
+            and mixed < min(reading.shards, WELL_MIXED)
+            and not whole_
+        ):
+            log.warning(
+                "shuffle=True is only local for %s: a batch draws from %d of its %d shards. That is "
+                "enough if they were written in random order. If not, mix more with "
+                ".interleave(lanes=1, memory=...)",
+                *(reading.name, mixed, reading.shards),
+            )

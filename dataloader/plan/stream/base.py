@@ -1,0 +1,61 @@
+"""What the plans for finite and endless streams share: lanes as affinities, and their marks."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+
+from dataloader.plan.interface import Affinities, Plan
+from dataloader.plan.orders import LaneKey, Mark, Piece
+from dataloader.plan.shares import Share, Span
+from dataloader.plan.spec import Spec
+from dataloader.plan.stream.marks import Marks
+
+# Rounds of the lanes to ask for, where stages run in them. A lane works a window at a time, so with
+# too few, the workers whose lanes are between windows have nothing to do.
+DEPTH = 8
+
+
+class LanePlan(Plan):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self._spec, lanes, self.known = spec, spec.layouts[0], Marks()
+        self.affinities = Affinities(
+            max(each.count for each in spec.layouts),
+            exclusive=lanes.live,
+            cheap_to_share=lanes.skips and lanes.sized and not lanes.readings[0].shuffled,
+            cheap_to_move=lanes.skips and not lanes.live,
+            depth=DEPTH if lanes.recounted else 0,
+        )
+
+    @abstractmethod
+    def _offsets(self, share: Share, number: int) -> dict[LaneKey, int]:
+        """How many samples each lane has given before that step, as far as can be told."""
+
+    def remember(self, marks: Iterable[Mark]) -> None:
+        for mark in marks:
+            if (
+                mark.layout < len(layouts := self._spec.layouts)
+                and mark.lane < layouts[mark.layout].count
+            ):
+                self.known.add(mark)
+
+    def marks(self, share: Share, number: int) -> list[Mark]:
+        # A batch of repeats needs an epoch's last sample again.
+        kept = not self._spec.layouts[0].endless
+        offsets = self._offsets(share, number) if self.known.lanes else {}
+        found = (self.known.before(key, max(0, at - kept)) for key, at in offsets.items())
+        return [mark for mark in found if mark]
+
+    def keep_marks(self, wanted: Iterable[Span]) -> None:
+        if not self.known.lanes:
+            return
+        stretches = defaultdict(list)
+        for span in wanted:
+            stops = self._offsets(span.share, span.numbers[-1] + 1)
+            for key, start in self._offsets(span.share, span.first).items():
+                stretches[key].append((start, stops[key]))
+        self.known.keep(stretches)
+
+    def _marks_for(self, pieces: Iterable[Piece]) -> tuple[Mark, ...]:
+        found = (self.known.before(piece.key, piece.start) for piece in pieces)
+        return tuple(filter(None, found)) if self.known.lanes else ()

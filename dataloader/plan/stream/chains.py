@@ -1,0 +1,155 @@
+"""From a pipeline to the chain of iterators that is one of its lanes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+from dataloader.data import fields
+from dataloader.data.batch import Indices
+from dataloader.data.context import digest_text
+from dataloader.data.failure import Failed, Failure
+from dataloader.data.fields import Samples
+from dataloader.data.pipeline import Mixture, Pipeline
+from dataloader.data.stages import Stage
+from dataloader.plan.stream.indices import Indexed
+from dataloader.plan.stream.interleaving import Interleaved
+from dataloader.plan.stream.layout import Reading, nothing_left
+from dataloader.plan.stream.mixing import Mixed
+from dataloader.plan.stream.regrouping import Fitted, Grouped, Packed
+from dataloader.plan.stream.shards import Stream
+from dataloader.plan.stream.sharing import Group, Shared
+from dataloader.plan.stream.staging import Staged, Stages
+from dataloader.plan.stream.windows import Source, Windows, Witness
+
+# A lane that may never end gives up if it has kept nothing of so many samples, or of so many
+# passes for each lane that there is. By then it has all but certainly met every sample.
+BARREN_SAMPLES, BARREN_PASSES = 1_000_000, 16
+
+
+@dataclass
+class Input:
+    """A dataset, as a worker reads it. In a worker's pipeline, it stands in the dataset's place."""
+
+    reading: Reading
+    stream: Stream | None = None
+    read: Callable[[Indices], Samples] | None = None  # a resident table's rows
+    decoding: tuple[Stage, ...] = ()  # turns what is read into samples
+    place: Callable[[Any], str] | None = None  # says where one of those is from
+    sparse: bool = False
+    groups: WeakValueDictionary[tuple[int, int], Group] = field(default_factory=WeakValueDictionary)
+
+
+class Chain(Windows):
+    """One lane's windows. It gives up on a lane that would keep nothing for ever."""
+
+    def __init__(self, source: Source, last: Windows, passes: int | None, label: str) -> None:
+        self.source, self._last, self._passes, self._label = source, last, passes, label
+        self.direct = last is source  # the source's samples are the lane's
+        self._kept = False
+
+    def mark(self) -> Any:
+        return self._last.mark(), self._kept
+
+    def restore(self, mark: Any) -> None:
+        inner, self._kept = mark
+        self._last.restore(inner)
+
+    def next(self) -> Samples | None:
+        window, source = self._last.next(), self.source
+        if not self._kept and self._passes is not None:
+            self._kept = window is not None and fields.count(window) > 0
+            barren = source.seen >= BARREN_SAMPLES or source.passes > self._passes
+            if not self._kept and barren:
+                raise Failed(Failure(nothing_left(self._label, source.seen), stage=self._label))
+        return window
+
+
+@dataclass
+class Chains:
+    """Makes lanes. The sources of `pipeline` are `Input`s, and `owned` are its generators."""
+
+    pipeline: Pipeline
+    lanes: int
+    batch_size: int
+    seed: int
+    owned: Sequence[Any]
+    witness: Witness
+
+    @property
+    def sparse(self) -> bool:
+        return _sparse(self.pipeline)
+
+    @property
+    def per_batch(self) -> tuple[Stage, ...]:
+        """The stages that are left to do when a batch has been cut."""
+        pipeline, at = self.pipeline, self.pipeline.in_lanes
+        return pipeline.stages[at:] if at else (*_decoding(pipeline), *pipeline.stages)
+
+    def open(self, epoch: int, lane: int) -> Chain:
+        return self._chain(self.pipeline, epoch, lane, self.seed, "")
+
+    def _chain(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, name: str) -> Chain:
+        """`name` is that of a mix's source, all of whose stages run here."""
+        stages = pipeline.stages if name else pipeline.stages[: pipeline.in_lanes]
+        direct = not name and not stages
+        source = self._source(pipeline, epoch, lane, seed, direct)
+        last: Windows = source
+        pending = [] if direct else [*_decoding(pipeline)]
+        place = None if isinstance(pipeline.source, Mixture) else pipeline.source.place
+        links, nbytes = count(), (pipeline.memory or 0) // self.lanes
+        for stage in (*stages, None):
+            pending += [stage] if stage else []
+            if pending and (stage is None or stage.verb in ("pack", "batch_by")):
+                how = Stages(pending, self.owned, pipeline.max_skipped, _sparse(pipeline), place)
+                last = Staged(
+                    last, how, (b"stages", seed, epoch, lane, next(links)), lane, self.witness
+                )
+                if stage:
+                    last = _regrouped(
+                        last, stage, (b"pool", seed, epoch, lane, next(links)), nbytes
+                    )
+                pending, place = [], None
+        ends = not pipeline.cycled and pipeline.source.reading.ends
+        label = (
+            repr(name)
+            if name
+            else "the mix"
+            if isinstance(source, Mixed)
+            else pipeline.source.reading.name
+        )
+        return Chain(source, last, None if ends else BARREN_PASSES * self.lanes, label)
+
+    def _source(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, direct: bool) -> Source:
+        origin, lanes, cycled = pipeline.source, self.lanes, pipeline.cycled
+        if isinstance(origin, Mixture):
+
+            def open_source(name: str) -> Chain:
+                return self._chain(origin.pipelines[name], 0, lane, digest_text(seed, name), name)
+
+            return Mixed(origin, open_source, lane, lanes, self.batch_size if direct else 1)
+        if origin.stream is None:
+            return Indexed(
+                origin.reading, epoch, lane, lanes, cycled, cycled and not direct, origin.read
+            )
+        if (groups := origin.reading.groups) == lanes:
+            return Interleaved(origin.stream, epoch, lane, cycled)
+        nbytes = (pipeline.memory or 0) // (8 * groups)
+        new = Group(origin.stream, epoch, lane % groups, cycled, nbytes)
+        return Shared(origin.groups.setdefault((epoch, lane % groups), new), lane, lanes)
+
+
+def _regrouped(inner: Windows, stage: Any, key: Any, nbytes: int) -> Windows:
+    if stage.verb == "batch_by":
+        return Grouped(inner, stage.function.budget, key, nbytes)
+    packer = stage.function
+    return Packed(inner, packer) if packer.split else Fitted(inner, packer, key, nbytes)
+
+
+def _decoding(pipeline: Pipeline) -> tuple[Stage, ...]:
+    return () if isinstance(pipeline.source, Mixture) else pipeline.source.decoding
+
+
+def _sparse(pipeline: Pipeline) -> bool:
+    return isinstance(pipeline.source, Mixture) or pipeline.source.sparse

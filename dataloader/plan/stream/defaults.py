@@ -1,0 +1,251 @@
+"""Choosing a stream's layout, from the pipeline alone: never from the host or the workers."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace as changed
+
+from dataloader.data.batch import Indices
+from dataloader.data.context import digest_text
+from dataloader.data.dataset import RandomDataset, StreamDataset, origin
+from dataloader.data.pipeline import Mixture, Pipeline
+from dataloader.data.streams import PackedStream, Strata, has_state, is_built_in
+from dataloader.errors import ConfigError, whole
+from dataloader.plan.stream.layout import Lanes, Reading
+
+MEMORY = 1 << 30
+# Where samples go through unchanged, lanes only read, and few are enough.
+PLAIN_LANES, PLAIN_MIXED = 8, 4
+MIN_WINDOW, WINDOW_BATCHES = 1024, 8
+# Where lanes do the work, there are enough for many workers and ranks.
+LANES, MIN_INPUTS = 64, 2048
+BLOCK = 32
+SHUFFLED = 1 << 16  # the most samples of files that the lanes' windows hold together
+OPEN_SHARDS, MAX_MIXED = 64, 16  # in all lanes together, and in one
+STRATA = 8  # for each lane
+MAX_STRATIFIED = 2 << 30  # bytes in a table's shard; a stratum that starts in it reads up to there
+RESIDENT_WINDOW = 8 << 20  # bytes; it only spreads the cost of a call over many rows
+
+
+@dataclass
+class Layout:
+    pipeline: Pipeline  # with each dataset in the form in which it is read
+    lanes: Lanes
+    sizes: list[Indices | None]  # of each reading's shards
+    size: int | None  # samples in an epoch
+    first: Lanes | None = None  # the layout that states of version 1 mean, if it is another
+
+
+def lay_out(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int) -> Layout:
+    if pipeline.recounted:
+        chooser = Chooser(_lane_count(pipeline), len(pipeline.leaves()), True)
+        direct = not pipeline.in_lanes or not pipeline.cycled
+        resolved = chooser.resolve(pipeline, batch_size if direct else 1, shuffle, seed)
+        readings = tuple(chooser.readings)
+        marked = bool(
+            pipeline.in_lanes or readings[0].shards or isinstance(pipeline.source, Mixture)
+        )
+        lanes = Lanes(chooser.lanes, readings, True, pipeline.cycled, marked)
+        return Layout(resolved, lanes, chooser.sizes, pipeline.size)
+    source = pipeline.source
+    size, sizes = stream_sizes(source)
+    first = _plain(pipeline, batch_size, shuffle, seed, sizes is not None)
+    # A user's stream may be slow, or costly to open, so it mixes more only if it is asked to.
+    if not shuffle or first.live or not (is_built_in(source) or pipeline.memory):
+        return Layout(pipeline, first, [sizes], size)
+    chooser = Chooser(pipeline.lanes or PLAIN_LANES, 1, False)
+    resolved = chooser.resolve(pipeline, batch_size, shuffle, seed)
+    (reading,) = chooser.readings
+    marked = not reading.sized or bool(reading.nbytes)
+    lanes = Lanes(reading.groups or chooser.lanes, (reading,), marked=marked)
+    return Layout(resolved, lanes, [*chooser.sizes, sizes], size, first)
+
+
+def _plain(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int, sized: bool) -> Lanes:
+    """Whole shards in each lane, read a batch at a time."""
+    source = pipeline.source
+    shards = int(source.shards)
+    # A shuffled lane mixes its shards, so it should have at least two.
+    count = pipeline.lanes or min(PLAIN_LANES, shards // 2 if shuffle else shards)
+    count = max(1, min(count, shards))
+    window = pipeline.window or max(MIN_WINDOW, WINDOW_BATCHES * batch_size)
+    reading = changed(
+        _shards(source, seed, shuffle, sized),
+        block=batch_size,
+        window=window if shuffle else 1,
+        groups=count,
+        mixed=PLAIN_MIXED if shuffle else 1,
+    )
+    return Lanes(count, (reading,), marked=not reading.live and (not sized or has_state(source)))
+
+
+def _shards(source: Any, seed: int, shuffle: bool, sized: bool) -> Reading:
+    """What is so of a stream however it is read."""
+    return Reading(
+        *(type(origin(source)).__name__, seed, shuffle, BLOCK, 1),
+        shards=int(source.shards),
+        groups=1,
+        sized=sized,
+        skips=type(source).skip is not StreamDataset.skip,
+        live=not source.repeatable,
+        strata=isinstance(source, Strata),
+        ends=sized or is_built_in(source),
+    )
+
+
+def _lane_count(pipeline: Pipeline) -> int:
+    asked = {each.lanes for each in pipeline.walk()} - {None}
+    if len(asked) > 1:
+        raise ConfigError(f"a mix and its sources share their lanes, but ask for {asked} of them")
+    sources = [leaf.source for leaf in pipeline.leaves()]
+    count = asked.pop() if asked else None
+    if count is None and not pipeline.cycled and (inputs := _inputs(sources[0])) is not None:
+        count = min(LANES, _power_of_two(inputs // MIN_INPUTS))
+    # Lanes that shared a live source's shard would each have to read it.
+    live = [max(1, each.shards) for each in sources if not getattr(each, "repeatable", True)]
+    return min([count or LANES, *live])
+
+
+def _inputs(source: Any) -> int | None:
+    return _size(source) if isinstance(source, RandomDataset) else stream_sizes(source)[0]
+
+
+@dataclass
+class Chooser:
+    """Gives each dataset of a pipeline its `Reading`."""
+
+    lanes: int
+    sharers: int  # of the memory
+    recounted: bool
+    readings: list[Reading] = field(default_factory=list)
+    sizes: list[Indices | None] = field(default_factory=list)
+
+    def resolve(self, pipeline: Pipeline, turn: int, shuffle: bool, seed: int) -> Pipeline:
+        """Lanes take `turn` samples at a time. A mix's sources get what it has and they lack."""
+        memory, mixture = pipeline.memory or MEMORY // self.sharers, pipeline.source
+        if not isinstance(mixture, Mixture):
+            source, reading, sizes = self._read(pipeline, memory, turn, shuffle, seed)
+            self.readings.append(reading)
+            self.sizes.append(sizes)
+            return replace(pipeline, source=source, memory=memory)
+        resolved = {}
+        for name, inner in mixture.pipelines.items():
+            share = pipeline.memory and max(1, pipeline.memory // len(mixture.pipelines))
+            inner = replace(
+                inner, window=inner.window or pipeline.window, memory=inner.memory or share
+            )
+            if inner.max_skipped is None:
+                inner = replace(
+                    inner, max_skipped=pipeline.max_skipped, max_shards=pipeline.max_shards
+                )
+            resolved[name] = self.resolve(
+                inner, 1, shuffle or mixture.shuffle, digest_text(seed, name)
+            )
+        return replace(pipeline, source=replace(mixture, pipelines=resolved), memory=memory)
+
+    def _read(
+        self, pipeline: Pipeline, memory: int, turn: int, shuffle: bool, seed: int
+    ) -> tuple[Any, Reading, Indices | None]:
+        source, name = pipeline.source, type(origin(pipeline.source)).__name__
+        indexed = Reading(name, seed, shuffle, turn, 1024, sized=True, skips=True)
+        if isinstance(source, RandomDataset):
+            return source, changed(indexed, size=_size(source)), None
+        if not (isinstance(source, PackedStream) and is_built_in(source)):
+            if is_built_in(source) and (strata := source.in_strata(self._strata(shuffle))):
+                source, strata.shuffled = strata, shuffle
+            size, sizes = stream_sizes(source)
+            return (
+                source,
+                self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes),
+                sizes,
+            )
+        size, sizes = stream_sizes(source)
+        assert size is not None
+        if (nbytes := size * (row := source.row_bytes())) <= memory:
+            if not self.recounted:
+                self.lanes = pipeline.lanes or max(1, min(self.lanes, size // MIN_INPUTS))
+            rows = min(RESIDENT_WINDOW, memory // (8 * self.lanes)) // row
+            window = -(-max(BLOCK, min(rows, size // self.lanes)) // turn) * turn
+            return (
+                source.resident(nbytes),
+                changed(indexed, window=window, size=size, resident=nbytes),
+                None,
+            )
+        if shuffle and sizes.max() * row <= MAX_STRATIFIED:
+            source = source.in_strata(self.lanes * (2 if self.recounted else STRATA))
+            source.shuffled, (_, sizes) = True, stream_sizes(source)
+        reading = self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes)
+        if shuffle:  # its rows are all alike, so a count bounds the memory, and lanes can seek
+            window = pipeline.window or max(BLOCK, reading.nbytes // row)
+            block = max(1, window // reading.mixed)
+            reading = changed(reading, window=block * reading.mixed, block=block, nbytes=0)
+        return source, reading, sizes
+
+    def _strata(self, shuffle: bool) -> int:
+        return self.lanes * (STRATA if shuffle else 1)
+
+    def _in_shards(
+        self,
+        pipeline: Pipeline,
+        source: Any,
+        memory: int,
+        shuffle: bool,
+        seed: int,
+        size: int | None,
+        sizes: Indices | None,
+    ) -> Reading:
+        reading = _shards(source, seed, shuffle, sizes is not None)
+        # A `size()` that may cut the stream short applies to all its shards together.
+        cut = self.recounted and size is not None and (sizes is None or size < sizes.sum())
+        groups = 1 if cut and not reading.live else self._groups(pipeline, reading)
+        sharing = self.lanes // groups if self.recounted else 1
+        reading = changed(reading, groups=groups, window=BLOCK * sharing)
+        if cut:
+            reading = changed(reading, size=(size or 0) // groups, mixed=PLAIN_LANES, ends=True)
+        # The window before may still be in use. A shared one is held by several workers.
+        nbytes = max(1, memory // (2 * groups * min(sharing, 8)))
+        if not shuffle:
+            return changed(reading, nbytes=nbytes)
+        window = SHUFFLED // groups if is_built_in(source) else max(MIN_WINDOW, reading.window)
+        if pipeline.memory:
+            window = 1 << 62
+        mixed = min(MAX_MIXED, max(2, OPEN_SHARDS // groups))
+        mixed = -(-reading.shards // groups) if reading.strata else mixed
+        return changed(reading, window=pipeline.window or window, nbytes=nbytes, mixed=mixed)
+
+    def _groups(self, pipeline: Pipeline, reading: Reading) -> int:
+        shards = max(1, reading.shards)
+        if not self.recounted:
+            wanted = shards // (STRATA if reading.strata else 2)
+            return max(1, min(shards, pipeline.lanes or min(self.lanes, wanted)))
+        if reading.strata and reading.shuffled and reading.sized:
+            shards //= 2
+        if shards < min(PLAIN_LANES, self.lanes) or reading.strata:
+            return math.gcd(shards, self.lanes)  # so that every group has as many
+        return max(n for n in range(1, min(shards, self.lanes) + 1) if self.lanes % n == 0)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(0, most.bit_length() - 1)
+
+
+def _size(source: RandomDataset) -> int:
+    return whole(f"{type(origin(source)).__name__}.size()", source.size())
+
+
+def stream_sizes(source: StreamDataset) -> tuple[int | None, Any]:
+    """The samples per epoch and per shard, each None if unknown."""
+    name = type(origin(source)).__name__
+    shards = whole(f"{name}.shards", source.shards)
+    size = source.size()
+    size = None if size is None else whole(f"{name}.size()", size)
+    sizes = []
+    for shard in range(shards):
+        if (samples := source.shard_size(shard)) is None:
+            return size, np.array([size]) if shards == 1 and size is not None else None
+        sizes.append(whole(f"{name}.shard_size({shard})", samples))
+    if size is not None and size > sum(sizes):
+        raise ConfigError(f"{name}.size() is {size}, but its shard sizes add up to {sum(sizes)}")
+    return sum(sizes) if size is None else size, np.array(sizes, np.int64)

@@ -1,0 +1,37 @@
+"""The marks that a plan has heard of. They are a cache: without one, a lane is read from its start."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+
+from dataloader.plan.orders import LaneKey, Mark
+
+_HAVE = attrgetter("have")
+SPARE = 8  # kept beyond a stretch that is wanted, since scans run ahead
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.lanes: dict[LaneKey, list[Mark]] = {}  # each in order
+
+    def add(self, mark: Mark) -> None:
+        marks = self.lanes.setdefault(mark.key, [])
+        at = bisect_left(marks, mark.have, key=_HAVE)
+        if at == len(marks) or marks[at].have != mark.have:
+            marks.insert(at, mark)
+
+    def before(self, key: LaneKey, sample: int) -> Mark | None:
+        """The latest from which that sample can be reached."""
+        marks = self.lanes.get(key, [])
+        at = bisect_right(marks, sample, key=_HAVE)
+        return marks[at - 1] if at else None
+
+    def keep(self, wanted: Mapping[LaneKey, Iterable[tuple[int, int]]]) -> None:
+        """Drop all that do not serve these stretches of the lanes."""
+        lanes, self.lanes = self.lanes, {}
+        for key in lanes.keys() & wanted.keys():
+            marks, kept = lanes[key], set[int]()
+            for start, stop in wanted[key]:
+                first, last = (bisect_left(marks, at, key=_HAVE) for at in (start, stop))
+                kept.update(range(max(0, first - 1), min(len(marks), last + SPARE)))
+            self.lanes[key] = [marks[at] for at in sorted(kept)]

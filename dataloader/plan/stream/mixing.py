@@ -1,0 +1,76 @@
+"""A lane of a mix of streams. It has a lane of each source, and draws from those by a pattern.
+
+Every lane follows the whole pattern, so it uses its sources at the rates of their weights. Each
+starts one turn further into it than the lane before, so a round of the lanes has those rates too.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from dataloader.data import fields
+from dataloader.data.failure import Failed, Failure
+from dataloader.data.fields import Samples
+from dataloader.data.pipeline import Mixture
+from dataloader.plan.stream.layout import share_of
+from dataloader.plan.stream.windows import Slices, Source, Windows
+
+MIN_WINDOW = 8
+
+
+class Mixed(Source):
+    """`open_source` makes a source's lane. Lanes give `turn` samples at a time."""
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        open_source: Callable[[str], Windows],
+        lane: int,
+        lanes: int,
+        turn: int,
+    ) -> None:
+        self._schedule, self._source_field = mixture.schedule, mixture.source_field
+        self._lane, self._lanes, self._turn = lane, lanes, turn
+        self._window = -(-MIN_WINDOW // turn) * turn
+        # A change comes at the first of this lane's samples that is at or after its position.
+        self._starts = [share_of(start, lane, lanes, turn) for start in self._schedule.starts]
+        self._open = cache(lambda name: Slices(open_source(name)))
+        self._used: dict[str, Slices] = {}
+        self._at = 0
+
+    def mark(self) -> Any:
+        return self._at, {name: source.mark() for name, source in self._used.items()}
+
+    def restore(self, mark: Any) -> None:
+        self._at, marks = mark
+        for name, each in marks.items():
+            self._used[name] = self._open(name)
+            self._used[name].restore(each)
+
+    def next(self) -> Samples | None:
+        places = np.arange(self._at, self._at + self._window)
+        owners = np.empty_like(places)
+        first, last = (bisect_right(self._starts, at) - 1 for at in (self._at, places.item(-1)))
+        for step in range(first, last + 1):
+            pattern, since = (
+                self._schedule.pattern(step).owners,
+                max(0, self._starts[step] - self._at),
+            )
+            owners[since:] = pattern.take((places[since:] + self._lane * self._turn) % len(pattern))
+        parts: list[Samples] = []
+        for name, count in zip(self._schedule.names, np.bincount(owners).tolist(), strict=False):
+            while count:
+                part = self._used.setdefault(name, self._open(name)).take(count)
+                assert part is not None
+                if taken := fields.count(part):
+                    parts.append(fields.with_field(fields.unpack(part), self._source_field, name))
+                    count -= taken
+        self._at, self.seen = self._at + self._window, self.seen + self._window
+        self.reached = self._at * self._lanes
+        try:
+            return fields.gathered(parts, owners.argsort(kind="stable").argsort())
+        except ValueError as error:
+            raise Failed(Failure.of(error, "mix", f"lane {self._lane}")) from error

@@ -1,0 +1,171 @@
+"""The stages that run in a lane, a small window at a time. A sample that fails may be dropped."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataloader.data import fields
+from dataloader.data.blame import skippable
+from dataloader.data.context import Key, Scope
+from dataloader.data.failure import ASSUMED_LENGTH, Failed, Failure, Notice
+from dataloader.data.fields import Samples
+from dataloader.data.stages import Stage, StageFailure
+from dataloader.plan.stream.windows import Slices, Windows, Witness
+
+# Inputs at a time. Few, so that the work comes evenly and little is lost with a worker; enough
+# that the cost of a window is small beside a tokenizer's.
+WINDOW = 32
+Origins = list[int] | None  # the input that each sample came from, as long as that is known
+
+
+@dataclass(frozen=True)
+class Stages:
+    stages: Sequence[Stage]
+    owned: Sequence[Any]  # the generators to seed
+    max_skipped: float | None
+    sparse: bool  # samples need not all have the same fields
+    place: Callable[[Any], str] | None  # names an input, where the source can
+
+
+class Staged(Windows):
+    """A mark has how many inputs were taken and dropped. The first of those seeds each window."""
+
+    def __init__(self, inner: Windows, how: Stages, key: Key, lane: int, witness: Witness) -> None:
+        self._slices, self._how, self._key = Slices(inner), how, key
+        self._lane, self._witness = lane, witness
+        self._random = bool(how.owned) or any(stage.random for stage in how.stages)
+        self._taken = self._dropped = 0
+
+    def mark(self) -> Any:
+        return self._slices.mark(), self._taken, self._dropped
+
+    def restore(self, mark: Any) -> None:
+        inner, self._taken, self._dropped = mark
+        self._slices.restore(inner)
+
+    def next(self) -> Samples | None:
+        if (inputs := self._slices.take(WINDOW)) is None or not (count := fields.count(inputs)):
+            return inputs
+        self._witness.watch.lap(self._witness.reading)
+        self._inputs, self._count, dropped = fields.unpack(inputs), count, self._dropped
+        had_torch = "torch" in sys.modules
+        samples = self._run()
+        if not had_torch and "torch" in sys.modules:  # it was imported just now, and not seeded
+            self._dropped = dropped
+            samples = self._run()
+        self._taken += count
+        return samples
+
+    def _run(self) -> Samples:
+        # Stages may edit their samples, and other lanes' readers may come back for these.
+        samples = self._inputs if self._how.place else fields.take(self._inputs)
+        origins: Origins = list(range(self._count))
+        with Scope((*self._key, self._taken)) as scope:
+            if self._random:
+                scope.seed(self._how.owned)
+            for stage in self._how.stages:
+                self._witness.note(f"{self._window()}, in {stage.name}")
+                apply = self._each if stage.per_sample else self._all
+                samples, origins = apply(stage, samples, origins)
+                self._witness.watch.lap(stage.name)
+                if not self._size(stage, samples):
+                    return []
+        return samples
+
+    def _size(self, stage: Stage, samples: Samples) -> int:
+        try:
+            return fields.count(samples)
+        except ValueError as error:
+            raise Failed(Failure.of(error, stage.name, self._window())) from error
+
+    def _each(self, stage: Stage, samples: Samples, origins: Origins) -> tuple[Samples, Origins]:
+        function, verb = stage.function, stage.verb
+        results: list[Any] = []
+        rows: list[int] = []
+        for row, sample in enumerate(fields.split(samples)):
+            try:
+                if verb == "flat_map":
+                    made = [fields.copied(each) for each in _samples_of(function(sample))]
+                elif verb == "filter":
+                    made = [sample] if function(sample) else []
+                else:
+                    made = [function(sample)]
+            except Exception as error:
+                self._drop(stage, error, origins and origins[row])
+            else:
+                results += made
+                rows += [row] * len(made)
+        return results, origins and [origins[row] for row in rows]
+
+    def _all(self, stage: Stage, samples: Samples, origins: Origins) -> tuple[Samples, Origins]:
+        if self._how.sparse and stage.stacks:
+            samples = fields.with_nulls(samples)
+        while True:
+            try:
+                result = stage(samples)
+            except StageFailure as error:
+                failure = error  # handled outside, or it would be in every later traceback
+            else:
+                return result, origins if stage.keeps_rows else None
+            rows = range(count := fields.count(samples))
+            good = [
+                r for r in rows if not failure.separable or self._passes(stage, samples, r, origins)
+            ]
+            if len(good) == count:
+                assert failure.__cause__
+                report = Failure.of(failure.__cause__, stage.name, self._window())
+                raise Failed(report) from failure.__cause__
+            if not good:
+                return [], None
+            samples, origins = (
+                fields.take(samples, np.array(good)),
+                origins and [origins[r] for r in good],
+            )
+
+    def _passes(self, stage: Stage, samples: Samples, row: int, origins: Origins) -> bool:
+        """Whether the stage takes this sample by itself. If not, it is dropped."""
+        try:
+            stage(fields.take(samples, np.array([row])))
+        except StageFailure as failure:
+            self._drop(stage, failure.__cause__ or failure, origins and origins[row])
+            return False
+        return True
+
+    def _drop(self, stage: Stage, error: BaseException, origin: Any) -> None:
+        """Raises `Failed` unless `skip_errors` allows it."""
+        where, index = f"a sample among {self._window()}", None
+        if isinstance(origin, int):
+            where = f"input {self._taken + origin} of lane {self._lane}"
+            if self._how.place:
+                record = fields.split(self._inputs)[origin]
+                where, index = (
+                    self._how.place(record),
+                    int(record["index"]) if isinstance(record, dict) else None,
+                )
+        failure, share = Failure.of(error, stage.name, where, index), self._how.max_skipped
+        if share is None or not skippable(error):
+            raise Failed(failure) from error
+        self._dropped, line = self._dropped + 1, failure.message.partition("\n")[0]
+        if self._dropped > math.ceil(
+            share * (inputs := max(ASSUMED_LENGTH, self._taken + self._count))
+        ):
+            message = (
+                f"{self._dropped} samples have failed in lane {self._lane}, more than "
+                f"skip_errors(max_share={share:g}) allows of {inputs}. The last: {line}"
+            )
+            raise Failed(Failure(message, stage=failure.stage)) from error
+        self._witness.notices.append(Notice.of("sample", line))
+
+    def _window(self) -> str:
+        return f"inputs {self._taken} to {self._taken + self._count - 1} of lane {self._lane}"
+
+
+def _samples_of(result: Any) -> Any:
+    """These can be iterated, but their keys or letters are not what was meant."""
+    if isinstance(result, dict | str | bytes):
+        raise TypeError(f"got one {type(result).__name__}; yield the samples, or return a list")
+    return result

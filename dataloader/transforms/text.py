@@ -1,0 +1,115 @@
+"""From text to token ids."""
+
+import os
+import zlib
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dataloader.data import fields
+from dataloader.data.batch import Array, Fields
+from dataloader.data.stages import TensorTransform
+from dataloader.errors import ConfigError, nearest, require
+
+Encode = Callable[[list[str]], list[Array]]
+PROBE = "A checkpoint knows its tokenizer by this.\n\t def f(x): 1234 naïve 東京"
+
+
+class Tokenize(TensorTransform):
+    """Adds `input_ids`: for each sample, the ids of the text in `field`, as int64.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer, its `tokenizer.json` or folder, or its name on the Hub;
+            or a function from one text to its ids. A tokenizer adds its special tokens, and
+            neither pads nor truncates.
+        field: Where the text is.
+    """
+
+    random = False
+    _takes_ragged = _separable = _reads_only = True
+
+    def __init__(self, tokenizer: Any, field: str = "text") -> None:
+        super().__init__(field)
+        self._function, self._json, self._fingerprint = None, "", None
+        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # as in transformers
+        if isinstance(tokenizer, str | os.PathLike):
+            self._json = _fetch(os.fspath(tokenizer))
+        elif hasattr(tokenizer, "to_str"):
+            self._json = tokenizer.to_str()
+        elif callable(tokenizer):
+            self._function, self.random = getattr(tokenizer, "encode", tokenizer), True
+        elif hasattr(tokenizer, "encode"):
+            self._function = tokenizer.encode
+        else:
+            raise ConfigError(
+                "Tokenize needs a Hugging Face tokenizer, its name or file, or a function; "
+                f"got {type(tokenizer).__name__}"
+            )
+        if self._json:
+            try:
+                (ids,) = _encoder(self._json)([PROBE])
+            except ConfigError:
+                raise
+            except Exception as error:
+                raise ConfigError(
+                    f"cannot use the tokenizer {tokenizer!r:.200}: {error}"
+                ) from error
+            self._fingerprint = f"{zlib.crc32(ids.astype('<i8').tobytes()):08x}"
+
+    def fingerprint(self) -> str | None:
+        return self._fingerprint
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state
+        if self._json:
+            _encoder(self._json)  # in a pool, so that the workers that it forks all have it
+
+    def __call__(self, value: Any, /) -> Fields:
+        columns = fields.as_fields(value)
+        if self.field not in (named := dict(fields.leaves(columns))):
+            raise ValueError(f"there is no field {self.field!r}; {nearest(self.field, named)}")
+        if isinstance(texts := named[self.field], str):
+            return {**columns, "input_ids": self.apply([texts])[0]}
+        return {**columns, "input_ids": self.apply(texts)}
+
+    def apply(self, value: Any, /) -> list[Array]:
+        texts = list(value)
+        for text in texts:
+            if not isinstance(text, str):
+                raise ValueError(f"field {self.field!r} must be text, got {text!r:.80}")
+        if self._function:
+            results = map(self._function, texts)
+            return [np.asarray(getattr(ids, "ids", ids), np.int64) for ids in results]
+        return _encoder(self._json)(texts)
+
+
+def _fetch(name: str) -> str:
+    """Its `tokenizer.json`, which travels with the pipeline, so that no worker needs the Hub."""
+    require("tokenizers", "text")
+    path = Path(name).expanduser()
+    try:
+        if not path.exists():
+            path = Path(require("huggingface_hub", "text").hf_hub_download(name, "tokenizer.json"))
+        return (path / "tokenizer.json" if path.is_dir() else path).read_text("utf-8-sig")
+    except Exception as error:
+        raise ConfigError(
+            f"cannot load the tokenizer {name!r}, as a tokenizer.json, a folder with one or a name "
+            f"on the Hugging Face Hub: {error}"
+        ) from error
+
+
+@lru_cache(maxsize=8)
+def _encoder(json: str) -> Encode:
+    """Texts are encoded one by one, which starts no threads: the workers are the parallelism."""
+    tokenizer = require("tokenizers", "text").Tokenizer.from_str(json)
+    if hasattr(tokenizer, "compile"):  # from version 1.0
+        tokenizer.padding = tokenizer.truncation = None
+        encode = tokenizer.compile().encode
+        return lambda texts: [np.from_dlpack(encode(text).ids_dlpack) for text in texts]
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    fast = tokenizer.encode_batch_fast  # the only call that computes no offsets
+    return lambda texts: [np.array(fast([text])[0].ids, np.int64) for text in texts]
