@@ -10,6 +10,8 @@ import dataloader as dl
 from dataloader.cli import config, grid, tracing
 from dataloader.cli.screen import counted, show, table, text
 from dataloader.cli.tracing import Sight
+from dataloader.plan.spec import Spec
+from dataloader.plan.stream.layout import Reading
 
 BATCHES = 3
 SHOWN_INDICES = 8
@@ -23,13 +25,16 @@ class Trace:
 
 def run(file: Path, number: int | None, save: Path | None) -> None:
     with config.load(file) as keywords:
-        traces, live = _trace(keywords, range(BATCHES) if number is None else [number])
+        traces, spec = _trace(keywords, range(BATCHES) if number is None else [number])
     first = next(iter(traces))
     show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
     if save:
         name = grid.save([trace.batch for trace in traces.values()], save)
         show(text(f"Drew the field {name!r} in {save}."))
-    if live:
+    for reading in spec.lanes.readings if spec.lanes else ():
+        if reading.shuffled:
+            show(text(_mixing(reading, spec)))
+    if spec.live:
         show(text("This is a live source, so its batches cannot be made again and compared."))
         return
     # Built anew and read backwards, since a worker may start at any batch.
@@ -40,8 +45,8 @@ def run(file: Path, number: int | None, save: Path | None) -> None:
     show(text(f"Reproducible: {counted(len(traces), 'batch', 'es')} came out the same twice."))
 
 
-def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Trace], bool]:
-    """Those of the batches that exist, and whether the source is live."""
+def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Trace], Spec]:
+    """Those of the batches that exist."""
     traces = {}
     with config.loader(keywords, 0, dataset=tracing.traced(keywords["dataset"])) as loader:
         spec, batches, following = loader._settle(), iter(loader), 0
@@ -67,7 +72,18 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
             raise dl.ConfigError(
                 f"there is no batch {number}: they count from 0, and an epoch has {count}"
             )
-    return traces, spec.live
+    return traces, spec
+
+
+def _mixing(reading: Reading, spec: Spec) -> str:
+    if not reading.shards:
+        return f"Shuffle: {reading.name} is read in a fully random order."
+    assert spec.lanes
+    mixed = reading.shards_in_a_batch
+    if not spec.lanes.recounted:
+        mixed = min(mixed, spec.batch_size)
+    parts = "equal parts" if reading.strata else "shards"
+    return f"Shuffle: a typical batch draws from {mixed} of the {reading.shards} {parts} of {reading.name}."
 
 
 def _named(sights: Iterable[Sight], reading: str) -> list[Sight]:

@@ -30,6 +30,9 @@ Parameters = Mapping[str, Parameter]
 VERSION = 1
 TOP_KEYS = ("version", "imports", "dataset", "transforms", "loader")
 LOADER_KEYS = {k: p for k, p in inspect.signature(dl.serve).parameters.items() if k != "dataset"}
+# Each with whether its first argument is a function.
+VERBS = dict.fromkeys(["map", "map_batches", "collate", "filter", "flat_map", "batch_by"], True)
+VERBS |= dict.fromkeys(["pack", "cycle", "skip_errors", "interleave", "cache", "stream"], False)
 _LIBRARY = Path(dl.__file__).parent
 
 
@@ -106,14 +109,10 @@ def _keywords(document: Table, settle: Callable[[Table], None]) -> Table:
     for module in _checked("imports", document.get("imports", []), list[str]):
         with _about("imports"):
             importlib.import_module(module)
-    transforms = document.get("transforms", [])
-    if not isinstance(transforms, list):
-        raise ConfigError("transforms is a list: head each one [[transforms]], not [transforms]")
+    transforms = _transforms(document.get("transforms", []))
     with _about("[dataset]"):
         dataset = _dataset(document["dataset"])
-    for number, table in enumerate(transforms, start=1):
-        with _about(f"[[transforms]] number {number}"):
-            dataset = dataset.map(_transform(table))
+    dataset = _with_verbs(dataset, transforms)
     if sampler is not None:
         with _about("[loader] sampler"):
             keywords["sampler"] = _sampler(sampler, dataset)
@@ -121,8 +120,54 @@ def _keywords(document: Table, settle: Callable[[Table], None]) -> Table:
 
 
 def _dataset(table: Any) -> Dataset:
-    built = _build(*_named(table))
+    named, given = _named(table)
+    if named is dl.datasets.mix and isinstance(given.get("datasets"), dict):
+        given["datasets"] = {name: _source(name, each) for name, each in given["datasets"].items()}
+    built = _build(named, given)
     return built if isinstance(built, Dataset) else wrap(unwrap(built))
+
+
+def _source(name: str, table: Any) -> Dataset:
+    """One of a mix's datasets. It may have `transforms`, unless that is a parameter of its type."""
+    with _about(f"datasets.{name}"):
+        named, given = _named(table := _table(table))
+        taken = _is_factory(named) and "transforms" in registry.parameters(named)
+        transforms = [] if taken or "transforms" not in given else table.pop("transforms")
+        return _with_verbs(_dataset(table), _transforms(transforms))
+
+
+def _transforms(tables: Any) -> list[Any]:
+    if not isinstance(tables, list):
+        raise ConfigError("transforms is a list: head each one [[transforms]], not [transforms]")
+    return tables
+
+
+def _with_verbs(dataset: Dataset, tables: list[Any]) -> Dataset:
+    for number, table in enumerate(tables, start=1):
+        with _about(f"[[transforms]] number {number}"):
+            dataset = _verb(dataset, _table(table))
+    return dataset
+
+
+def _verb(dataset: Dataset, table: Table) -> Dataset:
+    """`verb` is "map" unless given. If it takes a function, `type` and the spare keys make that."""
+    named = _named(table)[0] if "type" in table else None
+    if "verb" not in table or (_is_factory(named) and "verb" in registry.parameters(named)):
+        return dataset.map(_transform(table))
+    if (name := _checked("verb", table.pop("verb"), str)) not in VERBS:
+        raise ConfigError(f"there is no verb {name!r}; {nearest(name, VERBS)}")
+    policy = dl.RandomDataset if isinstance(dataset, dl.RandomDataset) else dl.StreamDataset
+    if not hasattr(policy, name):
+        raise ConfigError(f"a {policy.__name__} has no verb {name!r}")
+    # Of the class, since the dataset may have an attribute of its own by that name.
+    method = functools.partial(getattr(policy, name), dataset)
+    parameters = dict(registry.parameters(method))
+    if VERBS[name]:
+        del parameters[next(iter(parameters))]
+        own = {key: table.pop(key) for key in parameters if key in table}
+        method, table = functools.partial(method, _transform(table)), own
+    result: Dataset = method(**_arguments(table, parameters))
+    return result
 
 
 def _transform(table: Any) -> Any:

@@ -6,26 +6,20 @@ from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
-from dataloader.data import fields
 from dataloader.data.batch import Indices
 from dataloader.data.context import digest_text
-from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import Stage
 from dataloader.plan.stream.indices import Indexed
 from dataloader.plan.stream.interleaving import Interleaved
-from dataloader.plan.stream.layout import Reading, nothing_left
+from dataloader.plan.stream.layout import Reading
 from dataloader.plan.stream.mixing import Mixed
 from dataloader.plan.stream.regrouping import Fitted, Grouped, Packed
 from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.sharing import Group, Shared
 from dataloader.plan.stream.staging import Staged, Stages
-from dataloader.plan.stream.windows import Source, Windows, Witness
-
-# A lane that may never end gives up if it has kept nothing of so many samples, or of so many
-# passes for each lane that there is. By then it has all but certainly met every sample.
-BARREN_SAMPLES, BARREN_PASSES = 1_000_000, 16
+from dataloader.plan.stream.windows import BARREN_PASSES, Chain, Source, Windows, Witness
 
 
 @dataclass
@@ -39,31 +33,6 @@ class Input:
     place: Callable[[Any], str] | None = None  # says where one of those is from
     sparse: bool = False
     groups: WeakValueDictionary[tuple[int, int], Group] = field(default_factory=WeakValueDictionary)
-
-
-class Chain(Windows):
-    """One lane's windows. It gives up on a lane that would keep nothing for ever."""
-
-    def __init__(self, source: Source, last: Windows, passes: int | None, label: str) -> None:
-        self.source, self._last, self._passes, self._label = source, last, passes, label
-        self.direct = last is source  # the source's samples are the lane's
-        self._kept = False
-
-    def mark(self) -> Any:
-        return self._last.mark(), self._kept
-
-    def restore(self, mark: Any) -> None:
-        inner, self._kept = mark
-        self._last.restore(inner)
-
-    def next(self) -> Samples | None:
-        window, source = self._last.next(), self.source
-        if not self._kept and self._passes is not None:
-            self._kept = window is not None and fields.count(window) > 0
-            barren = source.seen >= BARREN_SAMPLES or source.passes > self._passes
-            if not self._kept and barren:
-                raise Failed(Failure(nothing_left(self._label, source.seen), stage=self._label))
-        return window
 
 
 @dataclass
@@ -128,7 +97,7 @@ class Chains:
             def open_source(name: str) -> Chain:
                 return self._chain(origin.pipelines[name], 0, lane, digest_text(seed, name), name)
 
-            return Mixed(origin, open_source, lane, lanes, self.batch_size if direct else 1)
+            return Mixed(origin, open_source, lane, lanes, self.batch_size if direct else None)
         if origin.stream is None:
             return Indexed(
                 origin.reading, epoch, lane, lanes, cycled, cycled and not direct, origin.read

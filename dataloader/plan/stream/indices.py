@@ -37,11 +37,16 @@ class Indexed(Source):
     ) -> None:
         self._reading, self._epoch, self._lane, self._lanes = reading, epoch, lane, lanes
         self._size, self._turning, self._read = reading.size or 0, turning, read
-        endless = cycled and self._size
-        self._length = 1 << 62 if endless else share_of(self._size, lane, lanes, reading.block)
+        self._cycled = cycled
+        self._length = (
+            1 << 62 if cycled and self._size else share_of(self._size, lane, lanes, reading.block)
+        )
         self._at = 0
 
     def next(self) -> Samples | None:
+        if self._cycled and not self._size:
+            self.passes += 1
+            return []
         start, self._at = self._at, min(self._length, self._at + self._reading.window)
         if start == self._at:
             return None

@@ -36,8 +36,8 @@ class Reading(msgspec.Struct, frozen=True, cache_hash=True):
 
     @property
     def shards_in_a_batch(self) -> int:
-        """How many a lane mixes at a time, at least."""
-        return min(self.mixed, self.shards // max(1, self.groups))
+        """How many a window mixes, if they are longer than it is."""
+        return min(self.mixed, self.shards // max(1, self.groups), -(-self.window // self.block))
 
 
 class Lanes(msgspec.Struct, frozen=True):

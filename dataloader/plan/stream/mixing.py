@@ -6,7 +6,6 @@ starts one turn further into it than the lane before, so a round of the lanes ha
 
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,32 @@ from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture
 from dataloader.plan.stream.layout import share_of
-from dataloader.plan.stream.windows import Slices, Source, Windows
+from dataloader.plan.stream.staging import WINDOW
+from dataloader.plan.stream.windows import Chain, Slices, Source
 
 MIN_WINDOW = 8
 
 
 class Mixed(Source):
-    """`open_source` makes a source's lane. Lanes give `turn` samples at a time."""
+    """`open_source` makes a source's lane. With `batch_size`, its samples go straight to batches."""
 
     def __init__(
         self,
         mixture: Mixture,
-        open_source: Callable[[str], Windows],
+        open_source: Callable[[str], Chain],
         lane: int,
         lanes: int,
-        turn: int,
+        batch_size: int | None,
     ) -> None:
+        turn = batch_size or 1
         self._schedule, self._source_field = mixture.schedule, mixture.source_field
         self._lane, self._lanes, self._turn = lane, lanes, turn
-        self._window = -(-MIN_WINDOW // turn) * turn
+        self._window = -(-MIN_WINDOW // turn) * turn if batch_size else WINDOW
         # A change comes at the first of this lane's samples that is at or after its position.
         self._starts = [share_of(start, lane, lanes, turn) for start in self._schedule.starts]
-        self._open = cache(lambda name: Slices(open_source(name)))
+        self._open = open_source
         self._used: dict[str, Slices] = {}
+        self._origins: list[Source] = []  # their first links
         self._at = 0
 
     def mark(self) -> Any:
@@ -47,8 +49,13 @@ class Mixed(Source):
     def restore(self, mark: Any) -> None:
         self._at, marks = mark
         for name, each in marks.items():
-            self._used[name] = self._open(name)
-            self._used[name].restore(each)
+            self._source(name).restore(each)
+
+    def _source(self, name: str) -> Slices:
+        if name not in self._used:
+            self._used[name] = Slices(chain := self._open(name))
+            self._origins.append(chain.source)
+        return self._used[name]
 
     def next(self) -> Samples | None:
         places = np.arange(self._at, self._at + self._window)
@@ -63,12 +70,14 @@ class Mixed(Source):
         parts: list[Samples] = []
         for name, count in zip(self._schedule.names, np.bincount(owners).tolist(), strict=False):
             while count:
-                part = self._used.setdefault(name, self._open(name)).take(count)
+                part = self._source(name).take(count)
                 assert part is not None
                 if taken := fields.count(part):
                     parts.append(fields.with_field(fields.unpack(part), self._source_field, name))
                     count -= taken
-        self._at, self.seen = self._at + self._window, self.seen + self._window
+        self._at += self._window
+        self.seen = sum(origin.seen for origin in self._origins)
+        self.passes = min(origin.passes for origin in self._origins)
         self.reached = self._at * self._lanes
         try:
             return fields.gathered(parts, owners.argsort(kind="stable").argsort())

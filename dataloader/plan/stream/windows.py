@@ -12,9 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dataloader.data import fields
-from dataloader.data.failure import Notice
+from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.data.fields import Samples
 from dataloader.data.timing import Stopwatch
+from dataloader.plan.stream.layout import nothing_left
+
+# A lane that may never end gives up if it has kept nothing of so many samples, or of so many
+# passes for each lane that there is. By then it has all but certainly met every sample.
+BARREN_SAMPLES, BARREN_PASSES = 1_000_000, 16
 
 
 class Windows(ABC):
@@ -86,3 +91,28 @@ class Slices:
     def restore(self, mark: Any) -> None:
         inner, self._at = mark
         self._inner.restore(inner)
+
+
+class Chain(Windows):
+    """One lane's windows. It gives up on a lane that would keep nothing for ever."""
+
+    def __init__(self, source: Source, last: Windows, passes: int | None, label: str) -> None:
+        self.source, self._last, self._passes, self._label = source, last, passes, label
+        self.direct = last is source  # the source's samples are the lane's
+        self._kept = False
+
+    def mark(self) -> Any:
+        return self._last.mark(), self._kept
+
+    def restore(self, mark: Any) -> None:
+        inner, self._kept = mark
+        self._last.restore(inner)
+
+    def next(self) -> Samples | None:
+        window, source = self._last.next(), self.source
+        if not self._kept and self._passes is not None:
+            self._kept = window is not None and fields.count(window) > 0
+            barren = source.seen >= BARREN_SAMPLES or source.passes > self._passes
+            if not self._kept and barren:
+                raise Failed(Failure(nothing_left(self._label, source.seen), stage=self._label))
+        return window
