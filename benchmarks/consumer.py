@@ -29,7 +29,7 @@ def touch(fields: Sequence[np.ndarray]) -> int:
 def throughput(batches: Batches, seconds: float) -> float:
     """Samples per second, once start-up and a warm-up are over."""
     touch(next(batches))
-    _consume(batches, WARM_UP_SECONDS)
+    _consume(batches, max(WARM_UP_SECONDS, seconds / 2))
     return _consume(batches, seconds)
 
 

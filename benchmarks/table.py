@@ -47,14 +47,14 @@ def _small(name: str, columns: Callable[[np.random.Generator], dict[str, Any]]) 
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    if not (path := _folder(name) / "all.parquet").exists():
+    if not (path := folder_for(name) / "all.parquet").exists():
         unfinished = path.with_name(f"_{os.getpid()}")
         pq.write_table(pa.table(columns(np.random.default_rng(0))), unfinished, SMALL_GROUP_ROWS)
         unfinished.rename(path)
     return OnDisk(path.parent, batch_size=256)
 
 
-def _folder(name: str) -> Path:
+def folder_for(name: str) -> Path:
     folder = Path(tempfile.gettempdir(), f"dataloader-benchmarks-{os.getuid()}", name)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -65,7 +65,7 @@ def written(rows: int) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    root = _folder(f"table-{rows}")
+    root = folder_for(f"table-{rows}")
     for start in range(0, rows, FILE_ROWS):
         if (path := root / f"{start:09}.parquet").exists():
             continue

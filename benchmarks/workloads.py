@@ -10,6 +10,7 @@ import numpy as np
 from . import drop_in
 from .photos import jpeg, jpeg_cached
 from .table import lists, table, wide
+from .text import ids, text
 from .tokens import tokens
 
 MEAN, STD, SCALE = 0.1307, 0.3081, 1 / 255
@@ -64,8 +65,8 @@ def large() -> InMemory:
 # A function's docstring is the title of its table.
 WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "table": table}
 WORKLOADS |= {"wide": wide, "lists": lists, "tokens": tokens}
-if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/
-    WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached}
+if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/ and text/
+    WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached, "text": text, "ids": ids}
 WORKLOADS |= {"torch-small": drop_in.per_sample(small), "torch-large": drop_in.per_sample(large)}
 WORKLOADS |= {"torch-jpeg": drop_in.pillow, "torch-tiny": drop_in.tiny}
 WORKLOADS["torch-epochs"] = drop_in.short

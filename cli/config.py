@@ -151,7 +151,7 @@ def _with_verbs(dataset: Dataset, tables: list[Any]) -> Dataset:
 
 def _verb(dataset: Dataset, table: Table) -> Dataset:
     """`verb` is "map" unless given. If it takes a function, `type` and the spare keys make that."""
-    named = _named(table)[0] if "type" in table else None
+    named: Any = _named(table)[0] if "type" in table else None
     if "verb" not in table or (_is_factory(named) and "verb" in registry.parameters(named)):
         return dataset.map(_transform(table))
     if (name := _checked("verb", table.pop("verb"), str)) not in VERBS:

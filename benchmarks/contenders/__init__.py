@@ -8,6 +8,7 @@ from . import (  # noqa: F401  (importing registers them)
     spdl,
     table,
     tensorflow,
+    text,
     tokens,
     torch,
 )

@@ -14,6 +14,7 @@ RUN_BYTES = 48 << 20
 # one run. On the benchmark's torch-large that gains 10%. It takes more memory, so it is only for a
 # trainer that is waiting or quick.
 SPREAD_BYTES = 2 * RUN_BYTES
+LANE_BYTES = 4 << 20  # the same for each of very many lanes, whose runs would be a few batches
 MAX_RUN = 64
 # Longer runs take more memory, so they are only for a trainer whose own step is shorter than this.
 QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256
@@ -32,6 +33,7 @@ class Costs:
         self._affinities, self._depth = max(1, affinities), depth
         self.seconds = 0.0  # per batch
         self.reading = self.other = 0.0  # recent seconds in a stream's lanes, and outside them
+        self._made = 0.0  # and the batches of that time
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
         # What a run's length is chosen from must not depend on that length, or it never settles.
@@ -44,9 +46,12 @@ class Costs:
         self._durations.append(done.seconds)
         self.reading = self.reading * MEMORY + done.reading
         self.other = self.other * MEMORY + max(0, done.seconds - done.reading - done.allocating)
+        self._made = self._made * MEMORY + done.made
         if done.made:
             self._times.append(max(0, done.seconds - done.allocating) / done.made)
             self.seconds = sorted(self._times)[len(self._times) // 2]
+            if self._depth:  # most batches are then at hand, and a few take all the time
+                self.seconds = max(self.seconds, self.reading / self._made)
             self._sizes.append(max(1, done.nbytes // done.made))
             self.nbytes = max(self._sizes)
             self._filled.append(max(1, done.filled // done.made))
@@ -68,7 +73,7 @@ class Costs:
         spread = self._affinities // math.gcd(self._affinities, world_size) if run > 1 else 1
         runs = -(-RUNS_PER_WORKER * workers // min(world_size, clients))
         renewals = max(MIN_RENEWALS, -(-runs // spread))
-        budget = SPREAD_BYTES if eager and spread > 1 else RUN_BYTES
+        budget = max(SPREAD_BYTES, spread * LANE_BYTES) if eager and spread > 1 else RUN_BYTES
         size, bound = median_low(self._filled or [1]), client.hello.prefetch_bytes
         best = min(run * spread, earned, budget // size)
         best = min(best, (client.hello.prefetch or MAX_CREDITS) // renewals)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _SEQUENCES = (list, *PACKED)
 _SIZED = frozenset([np.ndarray, *_SEQUENCES])
+_DICT_OR_NONE = dict, type(None)
 OBJECT_BYTES = 48
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
@@ -137,7 +139,7 @@ def has_rows(columns: Fields, rows: int) -> bool:
 
 def unpack(samples: Samples, lists: bool = True) -> Samples:
     """Packed columns as users know them. Without `lists`, only blocks are taken apart."""
-    if isinstance(samples, list):
+    if isinstance(samples, list) or _ARRAYS.issuperset(map(type, samples.values())):
         return samples
     columns = packed.without_blocks(samples)
     return map_leaves(_listed, columns) if lists else columns
@@ -167,12 +169,14 @@ def stack(samples: Samples) -> Fields:
 
 def with_nulls(samples: Samples) -> Samples:
     """Samples that all have the same fields, at every depth: None where one had not."""
-    if not isinstance(samples, list) or not all(isinstance(s, dict | None) for s in samples):
+    if not isinstance(samples, list) or not all(isinstance(s, _DICT_OR_NONE) for s in samples):
         return samples
     rows = [sample or {} for sample in samples]
-    if not (names := dict.fromkeys(itertools.chain(*rows))):
+    names = dict.fromkeys(itertools.chain(*rows))
+    given = [[row.get(name) for row in rows] for name in names]
+    columns = list(map(with_nulls, given))
+    if set(map(len, rows)) <= {len(names)} and all(map(operator.is_, given, columns)):
         return samples
-    columns = [with_nulls([row.get(name) for row in rows]) for name in names]
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
@@ -186,8 +190,10 @@ def with_field(samples: Samples, name: str | None, value: Any) -> Samples:
 
 
 def _stack_fields(samples: Sequence[Mapping[str, Any]]) -> Fields:
+    names = samples[0].keys()
     for sample in samples:
-        _check_names(samples[0], sample)
+        if sample.keys() != names:
+            _check_names(samples[0], sample)
     return {name: stack_column([sample[name] for sample in samples]) for name in samples[0]}
 
 
@@ -198,6 +204,8 @@ def _check_names(first: Mapping[str, Any], other: Mapping[str, Any]) -> None:
 
 def stack_column(values: list[Any]) -> Any:
     kinds = set(map(type, values))
+    if kinds == {str} or kinds == {bytes}:
+        return values
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return np.asarray(values)
     if all(issubclass(kind, Mapping) for kind in kinds):
@@ -265,6 +273,11 @@ def view(samples: Samples, start: int, stop: int) -> Samples:
     if isinstance(samples, list):
         return samples[start:stop]
 
+    if type(samples) is dict and _ARRAYS.issuperset(
+        map(type, samples.values())
+    ):  # usual, and quick
+        return {name: array[start:stop] if array.ndim else array for name, array in samples.items()}
+
     def cut(leaf: Any) -> Any:
         if type(leaf) is Ragged:
             return Ragged(leaf[start:stop])
@@ -328,10 +341,46 @@ def join(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
     return list(arrange([sample for part in parts for sample in split(part)]))
 
 
-def gathered(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
-    """Like `join`, for parts that need not have the same fields. Those become a list."""
-    names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
-    return join(parts if len(names) == 1 else [split(part) for part in parts], rows)
+def alike(parts: Sequence[Samples]) -> bool:
+    """Whether all are the same arrays, apart from their number of rows and their values."""
+
+    def form(part: Any) -> list[Any]:
+        return [(name, array.dtype, array.shape[1:], array.ndim) for name, array in part.items()]
+
+    if not all(
+        type(part) is dict and _ARRAYS.issuperset(map(type, part.values())) for part in parts
+    ):
+        return False
+    first = form(parts[0])
+    return all(ndim for *_, ndim in first) and all(form(part) == first for part in parts[1:])
+
+
+def concatenated(parts: Sequence[Any]) -> Fields:
+    """Parts that are `alike`, in the outgoing memory."""
+    rows = sum(map(count, parts))
+    return {
+        name: np.concatenate(
+            [part[name] for part in parts], out=empty((rows, *a.shape[1:]), a.dtype)
+        )
+        for name, a in parts[0].items()
+    }
+
+
+def scattered(parts: Sequence[Any], places: Indices) -> Samples:
+    """The samples of all parts, each at its place.
+
+    Parts that are not `alike` become a list, so that each sample keeps its own fields and types.
+    """
+    if not alike(parts):
+        return list(
+            packed.pick([sample for part in parts for sample in split(part)], places.argsort())
+        )
+    result = {name: np.empty((len(places), *a.shape[1:]), a.dtype) for name, a in parts[0].items()}
+    for part in parts:
+        here, places = places[: (rows := count(part))], places[rows:]
+        for name, array in part.items():
+            result[name][here] = array
+    return result
 
 
 def _join_columns(*columns: Any) -> Any:
@@ -349,6 +398,8 @@ def weigh(value: Any, looked_at: int = 1) -> int:
 
     It decides where shuffle windows end, so it must not depend on the version of Python.
     """
+    if type(value) is np.ndarray:
+        return value.nbytes
     if isinstance(value, str | bytes):
         return OBJECT_BYTES + len(value)
     if isinstance(value, dict | tuple):

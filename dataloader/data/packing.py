@@ -1,6 +1,7 @@
 """Packing documents into rows of one length.
 
-In between, documents are columns with one entry for each token. `FIRST` is true where one begins.
+In a lane, documents and then rows are compact: narrow integers, and a flag for each token in place
+of positions and segments. That is a fifth of the bytes. `Unfold` writes the rest, as late as it can.
 """
 
 from bisect import bisect_left, insort
@@ -14,11 +15,15 @@ import numpy as np
 from dataloader.data import fields
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.columns import Lists, offsets_of
+from dataloader.data.context import empty
 from dataloader.data.fields import Samples
+from dataloader.data.stages import Transform
 from dataloader.errors import ConfigError, nearest, whole
 
-FIRST = "position_ids"  # whose place it holds
-_MADE = FIRST, "segment_ids"
+FLAGS = "position_ids"  # whose place they hold
+_MADE = FLAGS, "segment_ids"
+FIRST, PADDING = 1, 2  # the flags of a document's first token, and of a row's first unused one
+_NARROW = np.iinfo(np.int32)
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,12 @@ class Packer:
                 ".map(transforms.Tokenize(...)) before .pack"
             )
         lengths = list(map(len, ids))
-        tokens = {self.field: self._joined(ids, self.eos)}
+        tokens = {self.field: self._joined(ids, self.eos, self._filler(self.field))}
         for name, column in columns.items():
             if name == self.field or name in _MADE:
                 continue
             if (other := _sequences(column, "biuf")) and list(map(len, other)) == lengths:
-                tokens[name] = self._joined(other, self._filler(name))
+                tokens[name] = self._joined(other, self._filler(name), self._filler(name))
             elif name in required:
                 raise ValueError(f"field {name!r} must be numbers, as many as {self.field!r} has")
         sizes = np.array(lengths) + (self.eos is not None)
@@ -72,33 +77,44 @@ class Packer:
                 f"a document has {sizes.max()} tokens, and a row {self.length}. Pass split=True, "
                 "raise the length, cut such documents with .map(f) or drop them with .filter(f)"
             )
-        tokens[FIRST] = np.zeros(sizes.sum(), np.bool_)
-        tokens[FIRST][offsets_of(sizes)[:-1][sizes > 0]] = True
+        tokens[FLAGS] = np.zeros(sizes.sum(), np.uint8)
+        tokens[FLAGS][offsets_of(sizes)[:-1][sizes > 0]] = FIRST
         return tokens
 
     def _filler(self, name: str) -> Any:
         return self.pad.get(name, 0) if isinstance(self.pad, Mapping) else self.pad
 
-    def _joined(self, arrays: list[Array], end: Any) -> Array:
-        dtype = np.result_type(*{each.dtype for each in arrays if each.size} or [np.int64])
-        dtype = dtype if dtype.kind == "f" else np.dtype(np.int64)
+    def _joined(self, arrays: list[Array], end: Any, filler: Any) -> Array:
+        """In int32 if that holds the values, `end` and `filler`."""
+        dtype = np.result_type(*{each.dtype for each in arrays if each.size} or [np.int32])
         if self.eos is not None:
-            after = np.full((1, *arrays[0].shape[1:]), end, dtype)
+            after = np.full(
+                (1, *arrays[0].shape[1:]), end, dtype if dtype.kind == "f" else np.int64
+            )
             arrays = [part for each in arrays for part in (each, after)]
-        return np.concatenate(arrays, dtype=dtype, casting="unsafe")
+        if dtype.kind == "f":
+            return np.concatenate(arrays, dtype=dtype, casting="unsafe")
+        extremes = [end or 0, filler]
+        if not np.can_cast(dtype, np.int32):
+            arrays = [np.concatenate(arrays, dtype=np.int64, casting="unsafe")]
+            extremes += arrays[0].min(initial=0), arrays[0].max(initial=0)
+        fits = _NARROW.min <= min(extremes) and max(extremes) <= _NARROW.max
+        return np.concatenate(arrays, dtype=np.int32 if fits else np.int64, casting="unsafe")
 
     def rows(self, parts: list[Fields]) -> Fields:
         """Tokens in rows, as they come. A last row that they do not fill is padded."""
         tokens: Any = _join(parts)
-        count = len(tokens[FIRST])
-        if count % self.length:
-            return self._padded(tokens, np.arange(count), -(-count // self.length))
-        return self._shaped(tokens)
+        rows, rest = divmod(count := len(tokens[FLAGS]), self.length)
+        if rest:
+            return self._padded(tokens, np.arange(count), np.array([self.length] * rows + [rest]))
+        return {
+            name: each.reshape(rows, self.length, *each.shape[1:]) for name, each in tokens.items()
+        }
 
     def fitted(self, parts: list[Fields]) -> Fields:
         """Whole documents in rows: the longest first, each in the fullest row that has room."""
         tokens: Any = _join(parts)
-        offsets = np.append(np.flatnonzero(tokens[FIRST]), len(tokens[FIRST]))
+        offsets = np.append(np.flatnonzero(tokens[FLAGS]), len(tokens[FLAGS]))
         sizes, starts, rows = np.diff(offsets), np.empty(len(offsets) - 1, np.int64), 0
         rooms: list[tuple[int, int]] = []  # the tokens that each row still takes, and its number
         order = (-sizes).argsort(kind="stable")
@@ -110,31 +126,55 @@ class Packer:
             starts[document] = (row + 1) * self.length - room
             insort(rooms, (room - size, row))
         places = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
-        return self._padded(tokens, places, rows)
+        used = [self.length - room for room, _ in sorted(rooms, key=lambda each: each[1])]
+        return self._padded(tokens, places, np.array(used))
 
-    def _padded(self, tokens: Fields, places: Indices, rows: int) -> Fields:
-        """Rows that have the tokens at those places, and padding at all others."""
-        spread = {}
+    def _padded(self, tokens: Fields, places: Indices, used: Indices) -> Fields:
+        """Rows that have the tokens at those places. Each is padded after so many as it has `used`."""
+        rows = {}
         for name, values in tokens.items():
-            filler = name != FIRST and self._filler(name)
-            spread[name] = np.full((rows * self.length, *values.shape[1:]), filler, values.dtype)
-            spread[name][places] = values
-        used = np.zeros(rows * self.length, np.bool_)
-        used[places] = True
-        shaped = self._shaped(spread)
-        return shaped | {name: shaped[name] * used.reshape(rows, -1) for name in _MADE}
+            filler, rest = 0 if name == FLAGS else self._filler(name), values.shape[1:]
+            rows[name] = np.full((len(used), self.length, *rest), filler, values.dtype)
+            rows[name].reshape(-1, *rest)[places] = values
+        short = np.flatnonzero(used < self.length)
+        rows[FLAGS][short, used[short]] = PADDING
+        return rows
 
-    def _shaped(self, tokens: Fields) -> Fields:
-        """A row starts a new segment, so that no position reaches `length`."""
-        first = tokens[FIRST].copy()
-        first[:: self.length] = True
-        starts = np.flatnonzero(first)
-        sizes = np.diff(starts, append=len(first))
-        numbers = np.arange(1, len(starts) + 1) - starts.searchsorted(starts - starts % self.length)
-        positions = np.arange(len(first))
-        positions -= np.repeat(starts, sizes)
-        made = dict(zip(_MADE, (positions, np.repeat(numbers, sizes)), strict=True))
-        return {k: v.reshape(-1, self.length, *v.shape[1:]) for k, v in (tokens | made).items()}
+
+class Unfold(Transform):
+    """From compact rows to the fields that `pack` promises."""
+
+    level = "fields"
+    random = False
+    rowwise = _reads_only = True
+    __name__ = "pack"
+
+    def apply(self, value: Fields, /) -> Fields:
+        rows = {name: _widened(column) for name, column in value.items() if name != FLAGS}
+        shape, flags = value[FLAGS].shape, value[FLAGS].ravel()
+        begins = flags != 0
+        begins[:: shape[1]] = (
+            True  # a row starts a new segment, so that no position reaches its length
+        )
+        starts = np.flatnonzero(begins)
+        sizes, columns = np.append(starts[1:], len(flags)) - starts, starts % shape[1]
+        numbers = np.arange(1, len(starts) + 1) - starts.searchsorted(starts - columns)
+        numbers[flags[starts] == PADDING] = 0
+        narrow = np.min_scalar_type(shape[1])  # which is quicker to repeat, and to subtract
+        segments = np.repeat(numbers.astype(narrow), sizes).reshape(shape)
+        positions = np.repeat(columns.astype(narrow), sizes).reshape(shape)
+        np.subtract(np.arange(shape[1], dtype=narrow), positions, out=positions)
+        if not numbers.all():
+            positions *= segments > 0
+        return rows | dict(zip(_MADE, map(_widened, (positions, segments)), strict=True))
+
+
+def _widened(column: Any) -> Any:
+    if not isinstance(column, np.ndarray):
+        return column
+    wide = empty(column.shape, column.dtype if column.dtype.kind == "f" else np.int64)
+    wide[...] = column
+    return wide
 
 
 def _join(parts: list[Fields]) -> Samples:
@@ -157,6 +197,10 @@ def _columns(documents: Samples) -> dict[str, Any]:
 
 def _sequences(column: Any, kinds: str) -> list[Array] | None:
     """Each sample's value as an array, if all are sequences of numbers of those kinds."""
+    if type(column) is list and set(map(type, column)) == {np.ndarray}:  # usual, and quick
+        forms = {(each.dtype, each.ndim) for each in column}
+        if all(ndim and dtype.kind in kinds for dtype, ndim in forms):
+            return column
     arrays = []
     for value in column if isinstance(column, list | np.ndarray | Lists) else [None]:
         array = value if type(value) is np.ndarray else fields.as_array(value)

@@ -5,6 +5,7 @@ A subclass that overrides how samples are read is taken for a stream like any ot
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -142,9 +143,13 @@ _READING = "next", "open", "skip", "size", "shard_size"
 
 def is_built_in(dataset: Any) -> bool:
     """Whether it is a `FileStream` whose reading no user has changed."""
-    methods = (getattr(dataset, name) for name in _READING)
-    ours = (getattr(method, "__module__", "").startswith("dataloader.") for method in methods)
-    return isinstance(dataset, FileStream) and all(ours)
+    return isinstance(dataset, FileStream) and _reads_our_way(type(dataset))
+
+
+@cache
+def _reads_our_way(kind: type) -> bool:
+    modules = (getattr(getattr(kind, name), "__module__", "") for name in _READING)
+    return all(module.startswith("dataloader.") for module in modules)
 
 
 def has_state(dataset: Any) -> bool:

@@ -1,5 +1,6 @@
 """From a frozen stream to what a worker reads its lanes with."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,14 @@ from dataloader.data.batch import Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage, is_rowwise
-from dataloader.data.streams import PAGES, EncodedStream, Rearranged, Resident, is_encoded
+from dataloader.data.streams import (
+    PAGES,
+    EncodedStream,
+    Rearranged,
+    Resident,
+    is_built_in,
+    is_encoded,
+)
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.rows import index_reader
 from dataloader.plan.stream.chains import Chains, Input
@@ -45,17 +53,19 @@ def _input(
     witness: Witness,
 ) -> Input:
     def fresh() -> tuple[Any, Sequence[Any]]:
-        copy, generators = frozen.load(f"source {number}")
-        return copy.inner if as_given and isinstance(copy, Rearranged) else copy, generators
+        if isinstance(dataset, Rearranged) or is_built_in(dataset):
+            return copy.copy(dataset), ()  # these share nothing that reading changes
+        return frozen.load(f"source {number}")
 
-    dataset, generators = fresh() if as_given else (leaf.source, ())
+    rearranged = isinstance(leaf.source, Rearranged)
+    dataset = leaf.source.inner if as_given and rearranged else leaf.source
     if isinstance(dataset, Resident):
         dataset.store, dataset.note = (frozen.store(), number * PAGES), witness.note
         return Input(reading, read=dataset.next)
     if isinstance(dataset, RandomDataset):
         fetch = Fetch("map", index_reader(dataset, frozen.settings.threads), f"{reading.name}.next")
         return Input(reading, decoding=(fetch,), place=lambda row: f"sample {row['index']}")
-    rowwise = is_rowwise(dataset) and not (generators or fresh()[1])
+    rowwise = is_rowwise(dataset) and not fresh()[1]
     stream = Stream(reading, sizes, fresh, witness, rowwise, leaf.max_shards)
     if not is_encoded(dataset):
         return Input(reading, stream, sparse=isinstance(dataset, EncodedStream))

@@ -26,6 +26,7 @@ from dataloader.execute.lanes import chains_of
 from dataloader.execute.rows import IndexRows, LaneRows, Rows, index_reader
 from dataloader.plan.orders import Cut, Mark, Order, Scan, Scanned
 from dataloader.plan.signature import code_digest
+from dataloader.plan.stream.chains import UNFOLD
 from dataloader.plan.stream.reader import Readers
 from dataloader.plan.stream.windows import Witness
 from dataloader.transport import codec
@@ -66,8 +67,16 @@ class PipelineMaker(Maker):
         self._random = any(stage.random for stage in self._stages)
         self._random |= not spec.lanes and not (source.thread_safe or is_rowwise(source))
         parts = source, *(stage.function for stage in self._stages)
-        self._rowwise = not recounted and all(map(is_rowwise, parts))
-        self._fuses = self._rowwise and spec.max_skipped is None and not (spec.live or spec.grouped)
+        # What a lane's stages have made is looked at run by run, to see whether it is all alike.
+        self._rowwise = all(map(is_rowwise, parts[recounted:]))
+        skips = spec.max_skipped is not None and (
+            not recounted or any(s is not UNFOLD for s in self._stages)
+        )
+        self._fuses = self._rowwise and not (skips or spec.live or spec.grouped)
+        # Unfolded rows are new. Otherwise a stage or the trainer might change a reader's own samples.
+        unfolds = any(stage is UNFOLD for stage in self._stages)
+        self._recounted = recounted
+        self._copies = not unfolds and (bool(self._stages) or not self._rowwise or recounted)
         self._failing: Order | None = None  # the last that could not be made in one pass
         self._form: list[Any] | None = None  # of the last batch, if it was all arrays
         self._recounting = [stage.name for stage in self._stages if stage.verb == "map_batches"]
@@ -111,9 +120,10 @@ class PipelineMaker(Maker):
     def _mark(self, order: Order, at: int, count: int) -> int:
         """Note where the lanes go on after these batches, and return their count."""
         if order.pieces and self.spec.layouts[order.span.share.layout].marked:
-            for made in range(at, at + count):
-                marks = filter(None, map(self._readers.mark, order.pieces_at(made)))
-                self.marks += ((order.span.numbers[made], mark) for mark in marks)
+            numbers = order.span.numbers[at : at + count]
+            for piece in order.pieces_at(at):
+                found = self._readers.marks(piece, count, order.lane_stride)
+                self.marks += ((numbers[later], mark) for later, mark in found)
         return count
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
@@ -147,8 +157,7 @@ class PipelineMaker(Maker):
         else:
             pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
         carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
-        copies = bool(self._stages) or not self._rowwise
-        rows = LaneRows(self._readers, cut, pieces, carried, copies, self.spec.grouped)
+        rows = LaneRows(self._readers, cut, pieces, carried, self._copies, self.spec.grouped)
         self.note("", None)
         return rows
 
@@ -156,6 +165,9 @@ class PipelineMaker(Maker):
         """Several batches in one pass. False if the result cannot be cut into them."""
         cut = order.cut_at(at)
         source, rows = self._rows(order, at, count, cut), np.arange(count * cut.count)
+        if self._recounted and not source.alike:
+            self._fuses = False
+            return False
         columns = self._run(source, rows, Scope(self._key(cut), arena.allocate))
         self._fuses = fields.has_rows(columns, len(rows))
         if self._fuses:

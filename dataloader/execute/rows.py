@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ class Rows(Protocol):
     """Rows past the end are neighbouring samples, to stand in when all are skipped."""
 
     count: int
+    alike: bool  # they are stacked in the same way, however many are read at once
 
     def read(self, rows: Indices) -> Samples: ...
     def indices(self, rows: Indices) -> Indices | None: ...
@@ -53,7 +55,7 @@ class IndexRows:
         self, spec: Spec, read: Callable[[Indices], Samples], cut: Cut, indices: Indices
     ) -> None:
         self._spec, self._read, self._cut, self._indices = spec, read, cut, indices
-        self.count = len(indices)
+        self.count, self.alike = len(indices), True
 
     def indices(self, rows: Indices) -> Indices:
         if (beyond := rows.item(0) - len(self._indices)) >= 0:
@@ -101,15 +103,22 @@ class LaneRows:
             parts += readers.read(piece)
         if carried:
             parts = [fields.unpack(part, lists=False) for part in parts]
-        try:
-            self._samples = fields.join(parts)
-        except ValueError as error:
-            raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
-        if fields.count(self._samples) != sum(piece.stop - piece.start for piece in pieces):
+        self._parts, self._grouped = parts, grouped
+        self.count = sum(map(fields.count, parts))
+        if self.count != sum(piece.stop - piece.start for piece in pieces):
             message = "a stream was shorter on a second reading; set repeatable = False on it"
             raise Failed(Failure(message))
-        self._samples, self._grouped = self._samples[0] if grouped else self._samples, grouped  # type: ignore[index]
-        self.count = fields.count(self._samples)
+        if grouped:  # the lane's one sample is a list of the batch's
+            self._parts = parts[0]  # type: ignore[assignment]
+            self.count = len(self._parts[0])
+        self.alike = fields.alike(self._parts)
+
+    @cached_property
+    def _samples(self) -> Samples:
+        try:
+            return fields.join(self._parts)
+        except ValueError as error:
+            raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
 
     def indices(self, rows: Indices) -> None:
         return None
@@ -119,6 +128,8 @@ class LaneRows:
             whole = np.array_equal(rows, np.arange(self.count))
             if whole and not self._copies:
                 return self._samples
+            if whole and self.alike:
+                return fields.concatenated(self._parts)
             return fields.take(self._samples, None if whole else rows)
         found = (self._readers.read(piece) for piece in self._readers.near(self._last, beyond))
         near: Any = next(filter(None, found))[0]

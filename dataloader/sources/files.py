@@ -63,7 +63,8 @@ class Files(EncodedStream):
 
     def __getstate__(self) -> dict[str, Any]:
         """Each shard is read by a copy. An array is mapped, where a list would be built anew."""
-        return super().__getstate__() | {"paths": _PathArray(self.paths)}
+        paths = self.paths if isinstance(self.paths, _PathArray) else _PathArray(self.paths)
+        return super().__getstate__() | {"paths": paths}
 
 
 class _PathArray(Sequence[str]):

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -59,13 +58,14 @@ class JSONL(TextTable):
         self._settle(self._found, sizes, [names | self._varying for names in suspects])
         del self._found, self._varying
 
-    @wraps(__init__)  # whose arguments it has, for configs and help()
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if cls is not JSONL or options.pop("scan", True):
             return super().__new__(cls)
         if options.pop("types", None) or options.pop("fill", None):
             raise ConfigError("with scan=False there are no types= or fill=; convert with .map(f)")
         return JSONLines(*arguments, **options)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # its signature, for configs
 
     def _end(self, data: bytes) -> int:
         return data.rfind(b"\n") + 1

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from dataloader.data.batch import Fields
@@ -28,14 +29,11 @@ MAX_MEASURED = 512  # more files than this are enough to deal out whole
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
-class Line(NamedTuple):
-    path: str
-    offset: int
-    number: int  # from 1; 0 if the lines before it were not read
-    data: bytes
+# A path, the line's byte, its number (0 if the lines before it were not read) and its bytes.
+Line = tuple[str, int, int, bytes]
 
 
-def place_of(record: Sequence[Any]) -> str:
+def place_of(record: Line) -> str:
     path, offset, number, _ = record
     if not number and offset < COUNTED:
         with files.open_stream(path) as file:
@@ -71,7 +69,7 @@ def read_lines(path: str, start: int, stop: float, number: int) -> Iterator[Line
                     if offset >= stop:
                         return
                     if not inside:
-                        yield Line(path, offset, number, data)
+                        yield path, offset, number, data
                     offset, number, inside = offset + len(data), number and number + 1, False
                 if not more:
                     return
@@ -85,7 +83,7 @@ class DecodeText:
     whole: bool  # a record is a file, which keeps its last line's end
     place, rowwise = staticmethod(place_of), True
 
-    def __call__(self, record: Sequence[Any]) -> Fields:
+    def __call__(self, record: Line) -> Fields:
         _, offset, _, data = record
         try:
             text = data.decode("utf-8" if offset else "utf-8-sig")
@@ -103,10 +101,15 @@ class DecodeJSON:
     columns: tuple[str, ...] | None
     place, rowwise = staticmethod(place_of), True
 
-    def __call__(self, record: Sequence[Any]) -> Fields:
+    def __call__(self, record: Line) -> Fields:
         _, offset, _, data = record
         try:
-            row = json.loads(data.decode("utf-8" if offset else "utf-8-sig"))
+            try:
+                row = msgspec.json.decode(
+                    data
+                )  # it gives what `json` does in half the time, or fails
+            except ValueError:
+                row = json.loads(data.decode("utf-8" if offset else "utf-8-sig"))
             if not isinstance(row, dict):
                 raise ValueError(f"{data[:40]!r} is not an object")
         except (ValueError, RecursionError) as error:
@@ -127,7 +130,7 @@ class Lines(Files):
     def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
         start, number = place or (0, 1)
         for line in self._lines(self.paths[shard], start, math.inf, number):
-            yield tuple(line), [line.offset + len(line.data), line.number + 1]
+            yield line, (line[1] + len(line[3]), line[2] + 1)
 
     def in_strata(self, count: int) -> Strata | None:
         if self._whole or self.shards > MAX_MEASURED or any(map(files.codec_of, self.paths)):
@@ -158,7 +161,7 @@ class Text(Lines):
         if not self._whole:
             yield from read_lines(path, start, stop, number)
         elif number == 1:
-            yield Line(path, 0, 1, b"".join(line.data for line in read_lines(path, 0, stop, 1)))
+            yield path, 0, 1, b"".join(line[3] for line in read_lines(path, 0, stop, 1))
 
 
 class JSONLines(Lines):
@@ -171,7 +174,7 @@ class JSONLines(Lines):
 
     def _lines(self, path: str, start: int, stop: float, number: int) -> Iterator[Line]:
         lines = read_lines(path, start, stop, number)
-        return (line for line in lines if line.data.removeprefix(codecs.BOM_UTF8).lstrip())
+        return (line for line in lines if line[3].removeprefix(codecs.BOM_UTF8).lstrip())
 
 
 class LineStrata(Strata, EncodedStream):
@@ -192,7 +195,7 @@ class LineStrata(Strata, EncodedStream):
     def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
         first, last = (self._total * n // self.shards for n in (shard, shard + 1))
         blocks = np.arange(first, last, BLOCK)
-        if self.shuffled:
+        if self.shuffled and len(blocks) > 1:
             blocks = blocks[permute((b"blocks", *current_pass(), shard), len(blocks))]
         done, at = place or (0, 0)
         for number, start in enumerate(blocks[done:].tolist(), done):
@@ -202,5 +205,5 @@ class LineStrata(Strata, EncodedStream):
                 base, end = self._starts[file : file + 2].tolist()
                 path, until = self.inner.paths[file], min(stop, end)
                 for line in self.inner._lines(path, start - base, until - base, 0):
-                    yield tuple(line), [number, base + line.offset + len(line.data)]
+                    yield line, (number, base + line[1] + len(line[3]))
                 start = until

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dataloader.data.batch import Fields, Indices
-from dataloader.data.columns import offsets_of
+from dataloader.data.columns import Lists, offsets_of, pick
 from dataloader.data.context import current_pass
 from dataloader.data.fields import count as count_of
 from dataloader.data.streams import PAGES, Resident, Strata
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dataloader.sources.table import Table
 
 MIN_PAGE = 8 << 20  # bytes; a window of rows costs a call for each column of each page
+LONG_LIST = 512  # bytes
 MIN_STRATA = 32
 
 
@@ -32,7 +33,17 @@ class ResidentTable(Resident):
         pages = max(1, min(PAGES, nbytes // MIN_PAGE))
         self._shards = np.unique(starts.searchsorted(np.arange(pages + 1) * starts[-1] // pages))
         self._starts = starts[self._shards]
-        self._pages: dict[int, Any] = {}
+        self._pages: dict[int, tuple[Any, Fields]] = {}
+        # Arrow gathers lists value by value. Long ones, such as tokens, are taken as views instead.
+        types = arrow().types
+        lists = [
+            f.name for f in inner._schema if types.is_list(f.type) or types.is_large_list(f.type)
+        ]
+        lists = [
+            name for name in lists if types.is_primitive(inner._schema.field(name).type.value_type)
+        ]
+        long = nbytes >= LONG_LIST * len(lists) * self.size() and not inner._rule.offsets
+        self._long = lists if long else []
 
     def size(self) -> int:
         return int(self._starts[-1])
@@ -41,32 +52,43 @@ class ResidentTable(Resident):
         pages = (self._starts.searchsorted(indices, "right") - 1).astype(np.uint8)
         order = pages.argsort(kind="stable")
         rows, counts = indices.take(order), np.bincount(pages)
-        spans = list(pairwise(offsets_of(counts).tolist()))
+        spans, used = list(pairwise(offsets_of(counts).tolist())), np.flatnonzero(counts)
         # Workers that start together begin at different pages, and so share the decoding.
-        used = np.flatnonzero(counts)
-        parts = {
-            page: self._page(page).take(rows[slice(*spans[page])] - self._starts[page])
-            for page in np.roll(used, -int(indices[0])).tolist()
-        }
-        table = arrow().concat_tables([parts[page] for page in sorted(parts)])
-        if len(parts) > 1:
-            back = np.empty_like(order)
-            back[order] = np.arange(len(order))
+        for page in np.roll(used, -int(indices[0])).tolist():
+            self._load(page)
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        own = {page: rows[slice(*spans[page])] - self._starts[page] for page in used.tolist()}
+        ready = {}
+        for name in self._long:
+            views = [view for page in own for view in _rows(self._pages[page][1][name], own[page])]
+            ready[name] = pick(views, back)
+        table = arrow().concat_tables([self._pages[page][0].take(own[page]) for page in own])
+        if len(own) > 1:
             table = table.take(back)
-        return self.inner._convert(table, int(self._shards[pages[0]]))
+        return self.inner._convert(table, int(self._shards[pages[0]]), ready)
 
-    def _page(self, page: int) -> Any:
-        if page not in self._pages:
-            store, slot = self.store[0], self.store[1] + page
-            if (table := store.get(slot)) is None:
-                blocks = []
-                for shard in range(*self._shards[page : page + 2]):
-                    for block in self.inner._typed_blocks(shard):
-                        self.note(self.inner._place(shard))
-                        blocks.append(block)
-                store.put(slot, table := arrow().concat_tables(blocks).combine_chunks())
-            self._pages[page] = table if (shared := store.get(slot)) is None else shared
-        return self._pages[page]
+    def _load(self, page: int) -> None:
+        if page in self._pages:
+            return
+        store, slot = self.store[0], self.store[1] + page
+        if (table := store.get(slot)) is None:
+            blocks = []
+            for shard in range(*self._shards[page : page + 2]):
+                for block in self.inner._typed_blocks(shard):
+                    self.note(self.inner._place(shard))
+                    blocks.append(block)
+            store.put(slot, table := arrow().concat_tables(blocks).combine_chunks())
+            table = table if (shared := store.get(slot)) is None else shared
+        lists = {name: self.inner._rule.convert(table[name], name) for name in self._long}
+        self._pages[page] = table.drop_columns(self._long), lists
+
+
+def _rows(lists: Any, rows: Indices) -> list[Any]:
+    if type(lists) is not Lists:
+        return [lists[row] for row in rows.tolist()]
+    values, starts, stops = lists.values, lists.offsets[rows], lists.offsets[rows + 1]
+    return [values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 class TableStrata(Strata):

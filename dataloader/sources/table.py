@@ -129,11 +129,15 @@ class Table(PackedStream):
         stop = cursor.at - cursor.start
         return {name: part(values, start, stop) for name, values in cursor.fields.items()}
 
-    def _convert(self, block: Any, shard: int) -> Fields:
+    def _convert(self, block: Any, shard: int, ready: Fields | None = None) -> Fields:
+        """`ready` has columns that are converted already."""
         result = {}
         for field in self._schema:
             try:
-                result[field.name] = self._rule.convert(column(block, field), field.name)
+                if ready and field.name in ready:
+                    result[field.name] = ready[field.name]
+                else:
+                    result[field.name] = self._rule.convert(column(block, field), field.name)
             except Exception:
                 with blame(f"{self._place(shard)}, column {field.name!r}", _CHOOSE):
                     raise

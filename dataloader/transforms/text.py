@@ -1,6 +1,7 @@
 """From text to token ids."""
 
 import os
+import sys
 import zlib
 from collections.abc import Callable
 from functools import lru_cache
@@ -49,6 +50,7 @@ class Tokenize(TensorTransform):
                 f"got {type(tokenizer).__name__}"
             )
         if self._json:
+            self._json = sys.intern(self._json)
             try:
                 (ids,) = _encoder(self._json)([PROBE])
             except ConfigError:
@@ -65,7 +67,9 @@ class Tokenize(TensorTransform):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ |= state
         if self._json:
-            _encoder(self._json)  # in a pool, so that the workers that it forks all have it
+            # A pool loads it once, before it forks. Equal texts become one, which is quick to find.
+            self._json = sys.intern(self._json)
+            _encoder(self._json)
 
     def __call__(self, value: Any, /) -> Fields:
         columns = fields.as_fields(value)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dataloader.data.batch import Indices
 from dataloader.data.context import digest_text
 from dataloader.data.fields import Samples
+from dataloader.data.packing import Unfold
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import Stage
 from dataloader.plan.stream.indices import Indexed
@@ -20,6 +21,8 @@ from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.sharing import Group, Shared
 from dataloader.plan.stream.staging import Staged, Stages
 from dataloader.plan.stream.windows import BARREN_PASSES, Chain, Source, Windows, Witness
+
+UNFOLD = Stage("map", Unfold())
 
 
 @dataclass
@@ -50,35 +53,42 @@ class Chains:
     def sparse(self) -> bool:
         return _sparse(self.pipeline)
 
+    @cached_property
+    def _split(self) -> tuple[tuple[Stage, ...], tuple[Stage, ...]]:
+        stages = _stages(self.pipeline)
+        at = Pipeline(None, stages).in_lanes
+        return stages[:at], stages[at:]
+
     @property
     def per_batch(self) -> tuple[Stage, ...]:
         """The stages that are left to do when a batch has been cut."""
-        pipeline, at = self.pipeline, self.pipeline.in_lanes
-        return pipeline.stages[at:] if at else (*_decoding(pipeline), *pipeline.stages)
+        return self._split[1]
 
     def open(self, epoch: int, lane: int) -> Chain:
-        return self._chain(self.pipeline, epoch, lane, self.seed, "")
+        return self._chain(self.pipeline, self._split[0], epoch, lane, self.seed, "")
 
-    def _chain(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, name: str) -> Chain:
-        """`name` is that of a mix's source, all of whose stages run here."""
-        stages = pipeline.stages if name else pipeline.stages[: pipeline.in_lanes]
-        direct = not name and not stages
-        source = self._source(pipeline, epoch, lane, seed, direct)
+    def _chain(
+        self,
+        pipeline: Pipeline,
+        stages: Sequence[Stage],
+        epoch: int,
+        lane: int,
+        seed: int,
+        name: str,
+    ) -> Chain:
+        """`name` is that of a mix's source."""
+        source = self._source(pipeline, epoch, lane, seed, direct=not name and not stages)
         last: Windows = source
-        pending = [] if direct else [*_decoding(pipeline)]
+        pending: list[Stage] = []
         place = None if isinstance(pipeline.source, Mixture) else pipeline.source.place
-        links, nbytes = count(), (pipeline.memory or 0) // self.lanes
-        for stage in (*stages, None):
-            pending += [stage] if stage else []
-            if pending and (stage is None or stage.verb in ("pack", "batch_by")):
+        nbytes = (pipeline.memory or 0) // self.lanes
+        for number, stage in enumerate(stages, start=1):
+            pending.append(stage)
+            if (regroups := stage.verb in ("pack", "batch_by")) or number == len(stages):
                 how = Stages(pending, self.owned, pipeline.max_skipped, _sparse(pipeline), place)
-                last = Staged(
-                    last, how, (b"stages", seed, epoch, lane, next(links)), lane, self.witness
-                )
-                if stage:
-                    last = _regrouped(
-                        last, stage, (b"pool", seed, epoch, lane, next(links)), nbytes
-                    )
+                last = Staged(last, how, (b"stages", seed, epoch, lane, number), lane, self.witness)
+                if regroups:
+                    last = _regrouped(last, stage, (b"pool", seed, epoch, lane, number), nbytes)
                 pending, place = [], None
         ends = not pipeline.cycled and pipeline.source.reading.ends
         label = (
@@ -95,7 +105,9 @@ class Chains:
         if isinstance(origin, Mixture):
 
             def open_source(name: str) -> Chain:
-                return self._chain(origin.pipelines[name], 0, lane, digest_text(seed, name), name)
+                inner = origin.pipelines[name]
+                stages = _stages(inner)[: -1 if _all_compact(origin) else None]
+                return self._chain(inner, stages, 0, lane, digest_text(seed, name), name)
 
             return Mixed(origin, open_source, lane, lanes, self.batch_size if direct else None)
         if origin.stream is None:
@@ -116,8 +128,18 @@ def _regrouped(inner: Windows, stage: Any, key: Any, nbytes: int) -> Windows:
     return Packed(inner, packer) if packer.split else Fitted(inner, packer, key, nbytes)
 
 
-def _decoding(pipeline: Pipeline) -> tuple[Stage, ...]:
-    return () if isinstance(pipeline.source, Mixture) else pipeline.source.decoding
+def _stages(pipeline: Pipeline) -> tuple[Stage, ...]:
+    """The user's, and those that turn what is read into samples, and compact rows into fields."""
+    origin = pipeline.source
+    stages = [UNFOLD] * _all_compact(origin) if isinstance(origin, Mixture) else [*origin.decoding]
+    for stage in pipeline.stages:
+        stages += [stage, UNFOLD] if stage.verb == "pack" else [stage]
+    return tuple(stages)
+
+
+def _all_compact(mixture: Mixture) -> bool:
+    """Whether rows can be mixed as they are, and unfolded afterwards."""
+    return all(_stages(each)[-1:] == (UNFOLD,) for each in mixture.pipelines.values())
 
 
 def _sparse(pipeline: Pipeline) -> bool:

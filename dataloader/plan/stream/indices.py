@@ -13,9 +13,11 @@ from dataloader.data.context import digest, set_row_epochs
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure
-from dataloader.plan.shuffle import SORTED_UP_TO, permute, permute_at
+from dataloader.plan.shuffle import permute, permute_at
 from dataloader.plan.stream.layout import Reading, share_of
 from dataloader.plan.stream.windows import Source
+
+KEPT_UP_TO = 1 << 16  # samples; such a pass is shuffled once for all of a worker's lanes
 
 
 class Indexed(Source):
@@ -92,9 +94,7 @@ def _turn(passes: int, lanes: int) -> int:
 
 
 def _shuffled(key: Any, size: int, positions: Indices) -> Indices:
-    return (
-        _whole(key, size)[positions] if size <= SORTED_UP_TO else permute_at(key, size, positions)
-    )
+    return _whole(key, size)[positions] if size <= KEPT_UP_TO else permute_at(key, size, positions)
 
 
 _whole = lru_cache(maxsize=64)(permute)

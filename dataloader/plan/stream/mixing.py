@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture
@@ -58,28 +59,46 @@ class Mixed(Source):
         return self._used[name]
 
     def next(self) -> Samples | None:
-        places = np.arange(self._at, self._at + self._window)
+        return self.several(0)
+
+    def several(self, count: int) -> Samples | None:
+        """As many as the sources have at hand, so that this mark is as good for all of them."""
+        owners, names = self._owners(max(self._window, count)), self._schedule.names
+        size = len(owners)
+        for number, name in enumerate(names) if size > self._window else ():
+            beyond = np.flatnonzero(owners == number)[
+                self._used[name].left if name in self._used else 0 :
+            ]
+            size = min(size, beyond.item(0)) if len(beyond) else size
+        owners = owners[: max(1, size // self._window) * self._window]
+        parts: list[Samples] = []
+        for name, needed in zip(names, np.bincount(owners).tolist(), strict=False):
+            while needed:
+                part = self._source(name).take(needed)
+                assert part is not None
+                if taken := fields.count(part):
+                    parts.append(fields.with_field(fields.unpack(part), self._source_field, name))
+                    needed -= taken
+        self._at += len(owners)
+        self.seen = sum(origin.seen for origin in self._origins)
+        self.passes = min(origin.passes for origin in self._origins)
+        self.reached = self._at * self._lanes
+        try:
+            return fields.scattered(parts, owners.argsort(kind="stable"))
+        except ValueError as error:
+            raise Failed(Failure.of(error, "mix", f"lane {self._lane}")) from error
+
+    def _owners(self, count: int) -> Indices:
+        """The source of each of the lane's next samples."""
+        places = np.arange(count) + (self._at + self._lane * self._turn)
+        first, last = (
+            bisect_right(self._starts, at) - 1 for at in (self._at, self._at + count - 1)
+        )
         owners = np.empty_like(places)
-        first, last = (bisect_right(self._starts, at) - 1 for at in (self._at, places.item(-1)))
         for step in range(first, last + 1):
             pattern, since = (
                 self._schedule.pattern(step).owners,
                 max(0, self._starts[step] - self._at),
             )
-            owners[since:] = pattern.take((places[since:] + self._lane * self._turn) % len(pattern))
-        parts: list[Samples] = []
-        for name, count in zip(self._schedule.names, np.bincount(owners).tolist(), strict=False):
-            while count:
-                part = self._source(name).take(count)
-                assert part is not None
-                if taken := fields.count(part):
-                    parts.append(fields.with_field(fields.unpack(part), self._source_field, name))
-                    count -= taken
-        self._at += self._window
-        self.seen = sum(origin.seen for origin in self._origins)
-        self.passes = min(origin.passes for origin in self._origins)
-        self.reached = self._at * self._lanes
-        try:
-            return fields.gathered(parts, owners.argsort(kind="stable").argsort())
-        except ValueError as error:
-            raise Failed(Failure.of(error, "mix", f"lane {self._lane}")) from error
+            owners[since:] = pattern[places[since:] % len(pattern)]
+        return owners

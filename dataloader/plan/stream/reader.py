@@ -14,7 +14,8 @@ from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.orders import LaneKey, Mark, Piece, Scanned
 from dataloader.plan.spec import Spec
-from dataloader.plan.stream.chains import Chain, Chains
+from dataloader.plan.stream.chains import Chains
+from dataloader.plan.stream.windows import Chain
 
 # Samples that were read but not yet asked for, kept for ranks that are behind.
 HISTORY_BYTES = 32 << 20
@@ -79,8 +80,7 @@ class Reader:
             self._windows.clear()
             self.have, self._nbytes = self.have + passed, 0
         mark = chain.mark() if self._lanes.marked else None
-        several = not self._lanes.recounted and start <= self.have
-        samples = chain.source.several(stop - self.have) if several else chain.next()
+        samples = chain.next(stop - self.have if start <= self.have else 0)
         self.ended = samples is None
         if samples is not None and (count := fields.count(samples)):
             window = Window(self.have, self.have + count, samples, fields.weigh(samples), mark)
@@ -113,17 +113,20 @@ class Reader:
                 parts.append(window.part(start, stop))
         return parts[::-1]
 
-    def mark(self, sample: int) -> Mark | None:
-        """The latest from which that sample can be reached."""
-        if not self._lanes.marked:
-            return None
-        if sample >= self.have and not self.failure and not self.ended:
-            have, state = self.have, self._chain.mark()
-        elif window := next((w for w in reversed(self._windows) if w.start <= sample), None):
-            have, state = window.start, window.mark
-        else:
-            return None
-        return Mark(*self.key, have, msgspec.msgpack.encode(state), self._chain.source.reached)
+    def marks(self, samples: range) -> Iterator[tuple[int, Mark]]:
+        """The latest from which each of these can be reached, with its place. None comes twice."""
+        starts, stop = [], samples[-1] + 1
+        if not (self.failure or self.ended):
+            starts.append((self.have, self._chain.mark()))
+        for window in reversed(self._windows):
+            if starts and starts[-1][0] <= samples.start:
+                break
+            starts.append((window.start, window.mark))
+        reached = self._chain.source.reached
+        for have, state in starts:
+            if served := [at for at, sample in enumerate(samples) if have <= sample < stop]:
+                yield served[0], Mark(*self.key, have, msgspec.msgpack.encode(state), reached)
+            stop = min(stop, have)
 
 
 class Readers:
@@ -152,14 +155,15 @@ class Readers:
         self._put_back(reader, began)
         return parts
 
-    def mark(self, piece: Piece) -> Mark | None:
-        """Where to go on from, after a piece that was just read.
+    def marks(self, piece: Piece, count: int, stride: int) -> Iterable[tuple[int, Mark]]:
+        """Where to go on from after each of `count` pieces that were just read, `stride` apart.
 
         A batch of repeats needs an epoch's last sample again, so a finite lane's mark keeps that.
         """
-        sample = piece.stop - (not self._spec.layouts[piece.layout].endless)
-        readers = (r for r in reversed(self._open) if r.key == piece.key and r.first < piece.stop)
-        return reader.mark(sample) if (reader := next(readers, None)) else None
+        first = piece.stop - (not self._spec.layouts[piece.layout].endless)
+        readers = (r for r in reversed(self._open) if r.key == piece.key)
+        samples = range(first, first + (count - 1) * stride + 1, stride or 1)
+        return reader.marks(samples) if (reader := next(readers, None)) else ()
 
     def reread(self, piece: Piece) -> list[Samples]:
         """A piece that its own reader could not send here."""
@@ -189,7 +193,8 @@ class Readers:
         began, reader = time.monotonic(), self._take(piece, math.inf)
         reader.advance(piece.start, piece.stop, until)
         self._put_back(reader, began)
-        mark = reader.mark(min(piece.stop, reader.have) - 1)
+        last, marked = min(piece.stop, reader.have), self._spec.layouts[piece.layout].marked
+        mark = dict(reader.marks(range(last - 1, last))).get(0) if marked else None
         return Scanned(reader.have, reader.ended, failure=reader.failure, mark=mark)
 
     def _take(self, piece: Piece, first: float) -> Reader:
@@ -218,13 +223,12 @@ class Readers:
                 )
                 raise Failed(Failure(message, service=True))
             self._started.add(key)
+        # For each lane there is room for a reader for each job, and one for the next epoch.
+        lanes = len({key[1], *(reader.key[1] for reader in self._open)})
+        while len(self._open) >= (self._jobs + 1) * lanes + SPARE_READERS:
+            self._open.popitem(last=False)
         return Reader(self._spec, key, self._chains[piece.layout].open(*key[:2]), mark)
 
     def _put_back(self, reader: Reader, began: float) -> None:
         self.seconds += time.monotonic() - began
         self._open[reader] = None
-        if len(self._open) > SPARE_READERS:
-            # For each lane: one for each job, and one for the next epoch.
-            lanes = len({reader.key[1] for reader in self._open})
-            if len(self._open) > (self._jobs + 1) * lanes + SPARE_READERS:
-                self._open.popitem(last=False)

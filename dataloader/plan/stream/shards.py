@@ -11,7 +11,7 @@ from dataloader.data.context import Scope
 from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.data.fields import Samples
 from dataloader.data.stages import not_rowwise
-from dataloader.data.streams import has_state, is_encoded, undecoded
+from dataloader.data.streams import has_state, is_built_in, is_encoded, undecoded
 from dataloader.plan.stream import states
 from dataloader.plan.stream.layout import Reading
 from dataloader.plan.stream.windows import Witness
@@ -100,7 +100,7 @@ class Shard:
     def _open(self) -> None:
         self._doing = "open"
         self._dataset, self._owned = self._stream.fresh()
-        self._next = undecoded(self._dataset)
+        self._next, self._built_in = undecoded(self._dataset), is_built_in(self._dataset)
         self._call("open", self._dataset.open, self._number)
         offset, state = self._state
         if state is not None:
@@ -135,7 +135,7 @@ class Shard:
         self._stream.witness.note(f"{self._where()}, in {self._reading.name}.{purpose}")
         key = purpose.encode(), self._reading.seed, self._epoch, self._number, self._offset
         with Scope(key) as scope:
-            if not rowwise and (purpose != "next" or not is_encoded(self._dataset)):
+            if not rowwise and not self._built_in:
                 scope.seed(self._owned)
             result = method(argument)
         if rowwise and scope.generator is not None:

@@ -19,6 +19,7 @@ from dataloader.plan.stream.windows import Slices, Windows, Witness
 # Inputs at a time. Few, so that the work comes evenly and little is lost with a worker; enough
 # that the cost of a window is small beside a tokenizer's.
 WINDOW = 32
+PACKED_WINDOW = 256  # where packing is all that is done
 Origins = list[int] | None  # the input that each sample came from, as long as that is known
 
 
@@ -38,6 +39,8 @@ class Staged(Windows):
         self._slices, self._how, self._key = Slices(inner), how, key
         self._lane, self._witness = lane, witness
         self._random = bool(how.owned) or any(stage.random for stage in how.stages)
+        self._packs = how.stages[0].verb == "pack"
+        self._inputs_at_once = PACKED_WINDOW if self._packs else WINDOW
         self._taken = self._dropped = 0
 
     def mark(self) -> Any:
@@ -48,7 +51,9 @@ class Staged(Windows):
         self._slices.restore(inner)
 
     def next(self) -> Samples | None:
-        if (inputs := self._slices.take(WINDOW)) is None or not (count := fields.count(inputs)):
+        if (inputs := self._slices.take(self._inputs_at_once)) is None or not (
+            count := fields.count(inputs)
+        ):
             return inputs
         self._witness.watch.lap(self._witness.reading)
         self._inputs, self._count, dropped = fields.unpack(inputs), count, self._dropped
@@ -62,7 +67,7 @@ class Staged(Windows):
 
     def _run(self) -> Samples:
         # Stages may edit their samples, and other lanes' readers may come back for these.
-        samples = self._inputs if self._how.place else fields.take(self._inputs)
+        samples = self._inputs if self._how.place or self._packs else fields.take(self._inputs)
         origins: Origins = list(range(self._count))
         with Scope((*self._key, self._taken)) as scope:
             if self._random:

@@ -48,7 +48,7 @@ class Source(Windows):
         return 0
 
     def several(self, count: int) -> Samples | None:
-        """The next window; or where that is quicker, all that hold the next `count` samples."""
+        """The next window. Where that is quicker, several in a row, towards `count` samples."""
         return self.next()
 
 
@@ -85,6 +85,11 @@ class Slices:
             self._held, self._at = None, 0
         return part
 
+    @property
+    def left(self) -> int:
+        """How many can be taken without another window."""
+        return 0 if self._held is None else self._count - self._at
+
     def mark(self) -> Any:
         return self._inner.mark() if self._held is None else self._before, self._at
 
@@ -108,8 +113,10 @@ class Chain(Windows):
         inner, self._kept = mark
         self._last.restore(inner)
 
-    def next(self) -> Samples | None:
-        window, source = self._last.next(), self.source
+    def next(self, wanted: int = 0) -> Samples | None:
+        """So many samples are about to be `wanted`."""
+        source = self.source
+        window = source.several(wanted) if self.direct else self._last.next()
         if not self._kept and self._passes is not None:
             self._kept = window is not None and fields.count(window) > 0
             barren = source.seen >= BARREN_SAMPLES or source.passes > self._passes
