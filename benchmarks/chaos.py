@@ -69,13 +69,30 @@ class Lines(dl.StreamDataset):
         return {"label": labels}
 
 
-POLICIES = {"random": Rows, "stream": Lines}
+def _documents(sample: Any) -> Iterator[Any]:
+    """None to two, of random lengths; and now and then a failure."""
+    if sample["label"] % 97 == 0:
+        raise ValueError("corrupt")
+    for _ in range(dl.rng().integers(3)):
+        yield {"label": np.full(dl.rng().integers(1, 9), sample["label"])}
+
+
+def packed(data: Any) -> Any:
+    return data.flat_map(_documents).pack(4, "label").skip_errors(0.1).interleave(lanes=8)
+
+
+def mixed() -> Any:
+    sources = {"rows": packed(Rows()), "lines": packed(Lines())}
+    return dl.datasets.mix(sources, [2, 1], changes={5000: [1, 3]})
+
+
+POLICIES = {"random": Rows, "stream": Lines, "packed": lambda: packed(Lines()), "mixed": mixed}
 
 
 def pipeline(policy: str, work: float) -> Any:
     def augment(fields: Any) -> Any:
         time.sleep(work)
-        labels = fields["label"]
+        labels = fields["label"].reshape(len(fields["label"]), -1)[:, 0]
         return {"label": labels, "data": labels[:, None] + dl.rng().random((len(labels), 2048))}
 
     return POLICIES[policy]().map_batches(augment)
@@ -229,7 +246,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faults", type=int, default=500, help="in all, shared by the policies")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--policy", choices=POLICIES, help="default: both")
+    parser.add_argument("--policy", choices=POLICIES, help="default: all")
     arguments = parser.parse_args()
     logging.getLogger("dataloader").setLevel(logging.ERROR)  # each fault would log a warning
     policies, failed = [arguments.policy] if arguments.policy else list(POLICIES), False

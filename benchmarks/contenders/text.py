@@ -83,12 +83,14 @@ def _batches(work: Documents, documents: Iterable[Any]) -> Any:
     return tokens[: len(tokens) // size * size].reshape(-1, work.batch_size, work.length)
 
 
-def _in_torch(dataset: Any, workers: int) -> Run:
+def _in_torch(
+    dataset: Any, workers: int, size: int | None = None, collate: Any = np.asarray
+) -> Run:
     """Pickled arrays, which are quicker here than tensors in shared memory."""
     from torch.utils.data import DataLoader
 
     options = {"num_workers": workers, "persistent_workers": True, "prefetch_factor": 32}
-    for batch in epochs(DataLoader(dataset, batch_size=None, collate_fn=np.asarray, **options)):
+    for batch in epochs(DataLoader(dataset, size, collate_fn=collate, **options)):
         yield [batch]
 
 
@@ -120,42 +122,61 @@ def by_hand(work: Documents, workers: int) -> Run:
     return _in_torch(Packed(), workers)
 
 
-@contender("Hugging Face streaming, torch workers", module="datasets", workloads=BOTH)
-def hugging_face(work: Documents, workers: int) -> Run:
-    """Each source is packed in a batched `map`, into whole batches, and those are mixed."""
+def _hugging_face(work: Documents, pack: Callable[[Any], Any]) -> Any:
+    """Both sources, streamed, packed by `pack`, mixed and shuffled."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import datasets
+
+    load = partial(datasets.load_dataset, "json", split="train", streaming=True)
+    sources = [pack(load(data_files=work.files(name))) for name in WEIGHTS]
+    shares = [weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
+    mixed = datasets.interleave_datasets(sources, shares, 0, stopping_strategy="all_exhausted")
+    # By default the shuffle joins the shards, which leaves one worker without any.
+    return mixed.shuffle(seed=0, buffer_size=32, max_buffer_input_shards=1)
+
+
+@contender("Hugging Face streaming, rows", module="datasets", workloads=["text"])
+def hugging_face_rows(work: Documents, workers: int) -> Run:
+    """The usual way: a batched `map` gives rows, and torch's workers batch them."""
+    encode = _encoder(1)
+
+    def rows(texts: dict[str, Any]) -> dict[str, Any]:
+        return {"ids": list(_batches(work, encode(texts["text"])).reshape(-1, work.length))}
+
+    mixed = _hugging_face(
+        work, lambda d: d.map(rows, batched=True, batch_size=256, remove_columns="text")
+    )
+    return _in_torch(
+        mixed, workers, work.batch_size, lambda rows: np.stack([row["ids"] for row in rows])
+    )
+
+
+@contender("Hugging Face streaming, whole batches in Arrow", module="datasets", workloads=["text"])
+def hugging_face_arrow(work: Documents, workers: int) -> Run:
+    """Its quickest: no row becomes a Python object, and what is mixed and shuffled is batches."""
+    import datasets
+    import pyarrow as pa
     from torch.utils.data import IterableDataset
 
-    encode = None if work.tokenized else _encoder(1)
+    encode, size = _encoder(1), work.batch_size * work.length
+    features = datasets.Features(ids=datasets.List(datasets.Value("int64"), size))
 
-    def pack(table: Any) -> Any:
-        import pyarrow as pa
+    def batches(table: Any) -> Any:
+        tokens = _batches(work, encode(table["text"].to_pylist())).ravel()
+        return pa.table({"ids": pa.FixedSizeListArray.from_arrays(tokens, size)})
 
-        column = table.column(0)
-        documents = encode(column.to_pylist()) if encode else column.to_numpy(zero_copy_only=False)
-        size = work.batch_size * work.length
-        return pa.table(
-            {"ids": pa.FixedSizeListArray.from_arrays(_batches(work, documents).ravel(), size)}
+    def pack(data: Any) -> Any:
+        return data.with_format("arrow").map(
+            batches, batched=True, batch_size=256, features=features
         )
 
-    def source(name: str) -> Any:
-        kind = "parquet" if work.tokenized else "json"
-        data = datasets.load_dataset(
-            kind, data_files=work.files(name), split="train", streaming=True
-        )
-        features = datasets.Features(
-            ids=datasets.List(datasets.Value("int64"), work.batch_size * work.length)
-        )
-        return data.with_format("arrow").map(pack, batched=True, batch_size=256, features=features)
-
-    shares = [weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
-    mixed = datasets.interleave_datasets([*map(source, WEIGHTS)], shares, seed=0)
-    mixed = mixed.shuffle(seed=0, buffer_size=32).with_format("numpy")
+    mixed = _hugging_face(work, pack).with_format("arrow")
 
     class Batches(IterableDataset):
         def __iter__(self) -> Iterator[Any]:
-            return (row["ids"].reshape(work.batch_size, -1) for row in mixed)
+            for table in mixed.iter(16):
+                tokens = table["ids"].combine_chunks().flatten().to_numpy()
+                yield from tokens.reshape(-1, work.batch_size, work.length)
 
     return _in_torch(Batches(), workers)
 

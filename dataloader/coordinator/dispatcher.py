@@ -15,6 +15,7 @@ from dataloader.plan.orders import Need, Order, Sample
 from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
+MAX_SCANS = 2  # that a worker has at once
 SAMPLER = b""  # the peer that runs a user's sampler: a thread of the server
 
 
@@ -129,9 +130,17 @@ class Dispatcher:
             self._needs.begin(need)
             self._send(SAMPLER, need)
             return True
-        if worker := self._placement.choose(need.affinity, client.reach):
-            task = Task(next(self._task_ids), batch, need)
-            self._needs.begin(need, task)
-            self._registry.assign(worker, task, self._now)
-            self._send(worker.id, m.Read(task.id, batch, need, self._table.jobs))
-        return worker is not None
+        reach = client.reach
+        if not (
+            worker := self._registry.free(reach) and self._placement.choose(need.affinity, reach)
+        ):
+            return False
+        # Scans come for all lanes at once, and the first worker to join must not be given them all.
+        # The client is woken when one of its scans ends, and asks again.
+        if sum(task.scan is not None and not task.given_up for task in worker.tasks) >= MAX_SCANS:
+            return True
+        task = Task(next(self._task_ids), batch, need)
+        self._needs.begin(need, task)
+        self._registry.assign(worker, task, self._now)
+        self._send(worker.id, m.Read(task.id, batch, need, self._table.jobs))
+        return True

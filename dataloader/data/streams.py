@@ -20,6 +20,8 @@ PAGES = 32  # the most parts in which a table is kept in memory
 class FileStream(StreamDataset):
     """A built-in reader of files. It ends, and is quick enough to fill a large shuffle window."""
 
+    cheap_to_keep_open = False
+
     def in_strata(self, count: int) -> "Strata | None":
         """The same samples as about `count` equal parts, if the files let one seek."""
         return None

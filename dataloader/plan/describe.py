@@ -165,7 +165,7 @@ def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spe
     else:
         current = identity | _first_facts(lanes)
     if shuffle and not lanes.live:
-        _warn_if_local(given, lanes, layout.size)
+        _warn_if_local(given, lanes)
     changes: dict[str, Any] = {"size": layout.size, "identity": current, "layouts": (lanes,)}
     if layout.first:
         first = msgspec.structs.replace(layout.first, stamp=lanes.stamp)
@@ -213,21 +213,17 @@ def _told(source: Any, reading: Reading) -> str:
     return " ".join([reading.name, *(f"{name}={value}" for name, value in facts.items() if value)])
 
 
-def _warn_if_local(pipeline: Pipeline, lanes: Lanes, size: int | None) -> None:
-    if any(each.lanes or each.window or each.memory for each in pipeline.walk()):
-        return  # the user has thought about it
+def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
+    """Not if the user has thought about it; nor for packed text, whose batches hold few documents."""
+    chosen = any(each.lanes or each.window or each.memory for each in pipeline.walk())
+    if chosen or any(stage.verb == "pack" for each in pipeline.walk() for stage in each.stages):
+        return
     for reading in lanes.readings:
-        mixed = reading.shards_in_a_batch
-        whole_ = reading.groups == 1 and reading.window >= (size or reading.window + 1)
-        if (
-            reading.shards
-            and not reading.strata
-            and mixed < min(reading.shards, WELL_MIXED)
-            and not whole_
-        ):
+        mixed, shards = reading.shards_in_a_batch, reading.shards
+        if not reading.strata and mixed < min(shards, WELL_MIXED) and reading.groups > 1:
             log.warning(
                 "shuffle=True is only local for %s: a batch draws from %d of its %d shards. That is "
-                "enough if they were written in random order. If not, mix more with "
-                ".interleave(lanes=1, memory=...)",
-                *(reading.name, mixed, reading.shards),
+                "enough if they were written in random order. If not, have fewer lanes mix more, as "
+                'with .interleave(lanes=%d, memory="1GiB")',
+                *(reading.name, mixed, shards, max(1, min(shards // WELL_MIXED, WELL_MIXED))),
             )

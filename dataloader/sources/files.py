@@ -60,6 +60,7 @@ class Files(EncodedStream):
     def __init__(self, paths: Paths) -> None:
         self.paths = expand(paths)
         self.shards = len(self.paths)
+        self.cheap_to_keep_open = codec_of(self.paths[0]) in (None, "gzip")  # others take megabytes
 
     def __getstate__(self) -> dict[str, Any]:
         """Each shard is read by a copy. An array is mapped, where a list would be built anew."""

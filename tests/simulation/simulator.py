@@ -18,9 +18,10 @@ from dataloader.client.clock import Clock
 from dataloader.client.cursor import Cursor
 from dataloader.client.protocol import Protocol
 from dataloader.coordinator.state import Coordinator, Gone, Sampled, Tick
+from dataloader.data.columns import Lists, offsets_of
 from dataloader.data.failure import Failure
 from dataloader.plan import plan_for
-from dataloader.plan.orders import Sample, Scanned
+from dataloader.plan.orders import Mark, Sample, Scanned
 from dataloader.plan.samplers import RandomSampler, SequentialSampler
 from dataloader.plan.shares import Position, Span, Steps
 from dataloader.plan.spec import Spec
@@ -28,7 +29,7 @@ from dataloader.plan.stream.layout import Lanes, Reading, deal
 from dataloader.transport import messages as m
 from dataloader.transport.parcels import Parcel
 
-KINDS = "seekable", "sampler", "sized", "unsized"
+KINDS = "seekable", "sampler", "sized", "unsized", "endless", "grouped"
 BATCH_BYTES = 1000
 TICK = 0.25
 TASK_TIMEOUT = 3.0
@@ -41,19 +42,24 @@ class Source:
 
     def __init__(self, kind, shards, batch_size, lanes=1, repeat=False, shuffle=False, size=None):
         self.shards, self.length = np.array(shards), size or sum(shards)
-        stream = kind in ("sized", "unsized", "live")
+        self.kind, stream = kind, kind in ("sized", "unsized", "live", "endless")
+        if kind == "endless" and not size:
+            self.length, repeat = 1 << 50, True
+        batch_size = 1 if kind == "grouped" else batch_size
         reading = Reading("Simulated", 0, shuffle, batch_size, 8, len(shards), lanes)
         reading = replace(reading, sized=kind == "sized", skips=True, live=kind == "live")
-        layout = Lanes(lanes, (reading,))
+        endless = kind == "endless"
+        layout = Lanes(lanes, (reading,), endless, endless, marked=endless or kind == "unsized")
         self.spec = Spec(
             name="Simulated",
-            size=size if kind in ("unsized", "live") else self.length,
+            size=size if kind in ("unsized", "live", "endless", "grouped") else self.length,
             batch_size=batch_size,
             seed=0,
             repeat=repeat,
             last_batch=None,
             max_skipped=None,
             layouts=(layout,) if stream else (),
+            grouped=kind == "grouped",
             seekable=kind == "seekable",
             identity={},
             signature="",
@@ -68,10 +74,19 @@ class Source:
         shards = [rng.randint(1, most), *(rng.randint(0, most) for _ in range(rng.randint(0, 4)))]
         size = rng.randint(1, sum(shards)) if rng.random() < 0.2 else None
         lanes, repeat, shuffle = rng.randint(1, len(shards)), rng.random() < 0.3, rng.random() < 0.2
+        if kind == "endless" and rng.random() < 0.5:
+            size = rng.randint(1, 3 * most)
         return cls(kind, shards, rng.randint(1, 4), lanes, repeat, shuffle, size)
 
     def plan(self):
         return plan_for(self.spec, lambda: self._order)
+
+    def sampled(self, epoch):
+        """A sampler that makes its own batches gives index i as i mod 3 + 1 copies of it."""
+        indices = self.sampler.indices(epoch)
+        if self.kind != "grouped":
+            return indices
+        return Lists(indices.repeat(indices % 3 + 1), offsets_of(indices % 3 + 1), False)
 
     def lanes(self, epoch):
         if epoch not in self._lanes:
@@ -107,6 +122,19 @@ class Source:
 
     def expected(self, epoch, start, count, pad):
         start, count = start if count else self.length - 1, count or 1
+        if self.kind == "endless":
+            size, lanes, first = (
+                self.spec.batch_size,
+                self.spec.lanes.count,
+                epoch * self.length + start,
+            )
+            places = range(first, first + count)
+            return [
+                (0, at // size % lanes, at // size // lanes * size + at % size) for at in places
+            ]
+        if self.kind == "grouped":
+            index = self.sampler.indices(epoch)[start]
+            return [index] * (index % 3 + 1)
         lead, samples = start % self.spec.batch_size if self.spec.repeat else 0, []
         while len(samples) < count:
             key = epoch, lead if self.spec.lanes else 0
@@ -124,13 +152,21 @@ class Source:
             samples = [(p.epoch, p.lane, i) for p in pieces for i in range(p.start, p.stop)]
         else:
             indices = np.frombuffer(order.indices, np.int64)
-            samples = indices.reshape(order.span.count, -1)[at].tolist()
+            samples = indices.reshape(order.span.count, -1)[at]
+            samples = samples[samples >= 0].tolist()
         return (cut.epoch, cut.start, cut.count, cut.pad), samples
 
 
+def _mark(piece, sample):
+    """A simulated lane has a window for each 4 samples."""
+    have = sample // 4 * 4
+    return Mark(*piece.key, have, repr((piece.key, have)).encode())
+
+
 class Made(Parcel):
-    def __init__(self, numbers, batches):
+    def __init__(self, numbers, batches, marks):
         super().__init__(None, None, numbers, BATCH_BYTES)
+        self.marks = marks
         self.batches = dict(zip(numbers, batches, strict=True))
 
 
@@ -306,12 +342,25 @@ class Worker(Peer):
         start = max(piece.start, self._scanned.get(lane := (piece.epoch, piece.lane), 0))
         stop = min(piece.stop, start + batch * self.world.rng.randint(1, 4))
         self._scanned[lane] = stop
-        return Scanned(min(length, stop), length < stop)
+        have = min(length, stop)
+        return Scanned(have, length < stop, mark=_mark(piece, max(0, have - 1)))
 
     def _deliver(self, order, recipients, done):
         world, share, numbers = self.world, order.span.share, order.span.numbers[: done.made]
         world.made.update((share, number) for number in numbers)
         batches = [world.source.make(order, at) for at in range(done.made)]
+        marks = {}
+        if order.pieces and world.source.spec.lanes.marked:
+            known = {mark.key: mark for mark in order.marks}
+            for piece in order.pieces:
+                mark = known.get(piece.key)
+                assert mark in (None, mark and _mark(piece, mark.have)), "a mark of another place"
+                assert not mark or mark.have <= piece.start, "a mark beyond its piece"
+                world.reread.append(piece.start - (mark.have if mark else 0))
+            kept = not world.source.spec.endless
+            for at, number in enumerate(numbers):
+                marks[number] = [_mark(piece, piece.stop - kept) for piece in order.pieces_at(at)]
+                done.marks += marks[number]
         for to in recipients:
             client = world.peers[to.client]
             if not client.alive:
@@ -319,7 +368,7 @@ class Worker(Peer):
                 continue
             for _ in range(world.copies(batches)):
                 world.after(
-                    world.delay(), client.run, client.deliver, share, Made(numbers, batches)
+                    world.delay(), client.run, client.deliver, share, Made(numbers, batches, marks)
                 )
 
 
@@ -425,7 +474,8 @@ class Client(Peer):
                 assert samples == self.world.source.expected(*cut), "wrong samples"
             assert number not in answer.taken, "the same memory was given twice"
             answer.taken.add(number)
-            self.cursor = self.cursor.after(number)
+            self.cursor = self.cursor.after(number, 0, answer.marks.get(number, ()))
+            self.protocol.marks = self.cursor.marks
             if self.protocol.took():
                 self._want(waiting=False)
         else:
@@ -472,6 +522,7 @@ class World:
         self.now, self.numbers, self._agenda = 0.0, itertools.count(), []
         self.peers, self.clients = {}, {}
         self.made, self.deaths = Counter(), 0
+        self.reread = []  # for each run, the samples before it that a new reader would go through
         self.events, self.seconds = 0, 0.0  # handled by the coordinator, and its CPU time
         self.progress()
         self.restart()
@@ -527,7 +578,7 @@ class World:
     def _sample(self, coordinator, need):
         if coordinator is self.coordinator:
             failed = self.rng.random() < self.weather.failures
-            answer = Failure("passing") if failed else self.source.sampler.indices(need.epoch)
+            answer = Failure("passing") if failed else self.source.sampled(need.epoch)
             self.handle(b"", Sampled(need, answer))
 
     def _tick(self):
@@ -572,6 +623,7 @@ class World:
                 step = self.source.spec.batch_size * client.trainer.world_size
                 back = Position(here.epoch, max(0, here.samples - step))
                 places = here, Position(here.epoch), Position(here.epoch + 1), Position()
+                places = places[:: 3 if self.source.length == 1 << 50 else 1]  # it has one epoch
                 # A step back is the one that meets batches which are taken but still queued.
                 client.run(client.seek, rng.choice([back, rng.choice(places)]))
             case "other" if client and rng.random() < 0.3:
@@ -635,6 +687,11 @@ def _check_bytes(client, make, each):
         assert promised <= client.hello.prefetch_bytes, "the byte bound is broken"
 
 
+def marks_held(world):
+    lanes = world.plan.known.lanes if world.source.spec.lanes else {}
+    return sum(map(len, lanes.values()))
+
+
 def leftovers(world):
     coordinator = world.coordinator
     table, registry, needs = coordinator.table, coordinator.registry, coordinator.needs
@@ -642,7 +699,7 @@ def leftovers(world):
     held = table.clients, table.wanted, table.deaths, table.turns, table.epochs, registry.busy
     held += needs.pending, needs.waiting, needs.lines, coordinator.tracker.doubled
     held += (coordinator.tracker.absent,)
-    return [part for part in (*held, dead, world.plan.learnt) if part]
+    return [part for part in (*held, dead, world.plan.learnt, marks_held(world)) if part]
 
 
 def play(seed, scale=1):
@@ -669,7 +726,10 @@ def play(seed, scale=1):
             "prefetch": rng.choice([None, None, 1, 2, 7 * scale]),
             "prefetch_bytes": rng.choice([1 << 30, 1 << 30, 1, 3 * scale * BATCH_BYTES]),
             "step_seconds": rng.choice([0.0001, 0.003]),
-            "start": Position(rng.choice([0, 0, 1]), rng.choice([0, 0, source.spec.batch_size])),
+            "start": Position(
+                rng.choice([0, 0, 1]) * (source.length < 1 << 50),
+                rng.choice([0, 0, source.spec.batch_size]),
+            ),
         }
         for rank in range(ranks):
             world.after(rng.choice([0, rng.random() / 50]), world.join, Trainer(rank=rank, **job))

@@ -12,6 +12,7 @@ from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.state import Coordinator
 from dataloader.coordinator.tracker import Tracker
 from dataloader.plan.shares import Position, Share, Span, Steps
+from dataloader.plan.stream.marks import Marks
 from dataloader.transport import messages as m
 from dataloader.transport.parcels import Parcel
 from tests.simulation.simulator import (
@@ -23,6 +24,7 @@ from tests.simulation.simulator import (
     Weather,
     World,
     leftovers,
+    marks_held,
     play,
 )
 
@@ -76,6 +78,13 @@ def forgetful_removal(table, client):
         (CreditTable, "remove", forgetful_removal, "belong to nobody"),
         (CreditTable, "_seem_lost", lambda *_: [], "no progress"),
         (Needs, "wake", lambda needs: needs.moving.clear(), "overlooked"),
+        (
+            Marks,
+            "before",
+            lambda marks, key, _: marks.lanes.get(key, [None])[-1],
+            "beyond its piece",
+        ),
+        (Marks, "keep", nothing, "no progress"),
         (Tracker, "tick", nothing, "no progress"),
         (Coordinator, "_ping_some", nothing, "no progress"),
         (Cursor, "find", any_answer_is_due, "were owed"),
@@ -116,6 +125,19 @@ def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind
     entries = [*credits.waiting, *credits.running, *credits.answered]
     assert len(list(credits.numbers)) == 1
     assert len(entries) <= len(credits.numbers) / 16
+
+
+@pytest.mark.parametrize("kind", ["unsized", "endless"])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_marks_are_few_and_near_and_outlive_the_coordinator(kind, ranks):
+    world = World(Source(kind, [1 << 20] * 8, 2, lanes=4), 3, work=0.005, checked=False)
+    clients = [world.join(Trainer(1 << 30, rank, ranks, prefetch=8)) for rank in range(ranks)]
+    for taken in 500, 1000, 1500:
+        world.run(lambda: clients[0].taken == taken)  # noqa: B023
+        assert marks_held(world) < 200
+        world.restart()
+    # Only a rank that is first to reconnect may ask for a lane whose marks another has.
+    assert sorted(world.reread)[-1 - 8 * (ranks == 3)] < 100
 
 
 def test_a_lanes_run_is_spent_as_one_range():

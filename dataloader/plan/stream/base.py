@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from dataloader.plan.interface import Affinities, Plan
 from dataloader.plan.orders import LaneKey, Mark, Piece
@@ -12,7 +12,8 @@ from dataloader.plan.stream.marks import Marks
 
 # Rounds of the lanes to ask for, where stages run in them. A lane works a window at a time, so with
 # too few, the workers whose lanes are between windows have nothing to do.
-DEPTH = 8
+# A finite stream needs more, since a batch waits for a scan and then for its own task.
+DEPTH, FINITE_DEPTH = 8, 16
 
 
 class LanePlan(Plan):
@@ -24,7 +25,7 @@ class LanePlan(Plan):
             exclusive=lanes.live,
             cheap_to_share=lanes.skips and lanes.sized and not lanes.readings[0].shuffled,
             cheap_to_move=lanes.skips and not lanes.live,
-            depth=DEPTH if lanes.recounted else 0,
+            depth=lanes.recounted * (DEPTH if lanes.endless else FINITE_DEPTH),
         )
 
     @abstractmethod
@@ -56,6 +57,7 @@ class LanePlan(Plan):
                 stretches[key].append((start, stops[key]))
         self.known.keep(stretches)
 
-    def _marks_for(self, pieces: Iterable[Piece]) -> tuple[Mark, ...]:
-        found = (self.known.before(piece.key, piece.start) for piece in pieces)
-        return tuple(filter(None, found)) if self.known.lanes else ()
+    def _marks_for(self, pieces: Sequence[Piece]) -> tuple[Mark, ...]:
+        """For each lane among them, the mark for its first piece."""
+        found = {p.key: self.known.before(p.key, p.start) for p in reversed(pieces)}
+        return tuple(filter(None, found.values()))

@@ -24,6 +24,7 @@ LANES, MIN_INPUTS = 64, 2048
 BLOCK = 32
 SHUFFLED = 1 << 16  # the most samples of files that the lanes' windows hold together
 OPEN_SHARDS, MAX_MIXED = 64, 16  # in all lanes together, and in one
+LIGHT_SHARDS, LIGHT_BLOCK = 512, 8  # the same where an open one costs little, and its blocks
 STRATA = 8  # for each lane
 MAX_STRATIFIED = 2 << 30  # bytes in a table's shard; a stratum that starts in it reads up to there
 RESIDENT_WINDOW = 8 << 20  # bytes; it only spreads the cost of a call over many rows
@@ -211,7 +212,10 @@ class Chooser:
         window = SHUFFLED // groups if is_built_in(source) else max(MIN_WINDOW, reading.window)
         if pipeline.memory:
             window = 1 << 62
-        mixed = min(MAX_MIXED, max(2, OPEN_SHARDS // groups))
+        light = is_built_in(source) and source.cheap_to_keep_open
+        mixed = min(MAX_MIXED, max(2, (LIGHT_SHARDS if light else OPEN_SHARDS) // groups))
+        if light and not reading.strata:
+            reading = changed(reading, block=LIGHT_BLOCK)
         mixed = -(-reading.shards // groups) if reading.strata else mixed
         return changed(reading, window=pipeline.window or window, nbytes=nbytes, mixed=mixed)
 

@@ -111,10 +111,11 @@ class Extents:
         for lane in short:
             if lane in self.failures:
                 raise Failed(self.failures[lane])
-        # Once one lane must be scanned, the others may as well be, in parallel.
+        # Once one lane must be scanned, the others may as well be, in parallel. Those that are
+        # furthest behind come first.
         return [
             Scan(Piece(self.epoch, lane, max(0, n - behind), n + ahead, self.layout))
-            for lane, n in enumerate(needed)
+            for lane, n in sorted(enumerate(needed), key=lambda each: self.have[each[0]] - each[1])
             if not self.ended[lane] and lane not in self.failures and self.have[lane] < n + ahead
         ]
 
