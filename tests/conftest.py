@@ -48,3 +48,14 @@ def bit_generator(request):
     np.random.set_bit_generator(other := getattr(np.random, request.param)(1))
     yield other
     np.random.set_bit_generator(default)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """The path of GPT-2's tokenizer, from the Hugging Face Hub or its local cache."""
+    pytest.importorskip("tokenizers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")

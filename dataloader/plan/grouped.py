@@ -20,7 +20,7 @@ class GroupedPlan(SampledPlan):
             return batches
         if not len(batches) and self._spec.repeat:
             return Failure(f"repeat=True needs a batch in each epoch, and {share.epoch} has none")
-        if numbers.start >= share.end(len(batches), 1):
+        if numbers.start >= (end := share.end(len(batches), 1)):
             known = self._spec.size is not None
             return (
                 no_such_batch(share, numbers.start) if known else Length(share.epoch, len(batches))
@@ -31,6 +31,7 @@ class GroupedPlan(SampledPlan):
             numbers.step * share.world_size,
         )
         # A run has only batches that lie inside the epoch. Any other goes alone.
+        numbers = range(numbers.start, min(numbers.stop, end), numbers.step)
         numbers = numbers[: max(1, len(range(start, len(batches), stride)))]
         while self._spec.repeat and start >= len(batches):  # its step began in an earlier epoch
             epoch, start = epoch + 1, start - len(batches)

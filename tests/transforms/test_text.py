@@ -1,0 +1,63 @@
+"""Tokenize, against Hugging Face's own calls."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dataloader as dl
+from dataloader.datasets import Arrays
+from dataloader.transforms import Pad, Tokenize
+from tests.plan.stream.helpers import batches
+
+TEXTS = ["Hello world", "", "naïve 東京 🙂", "a\n\n  b <|endoftext|>"]
+
+
+@pytest.mark.parametrize("form", ["name", "file", "folder", "object", "transformers", "function"])
+def test_every_form_gives_the_tokenizers_ids(gpt2, form):
+    from tokenizers import Tokenizer
+
+    reference, given = Tokenizer.from_file(gpt2), Tokenizer.from_file(gpt2)
+    given.enable_truncation(1)
+    given.enable_padding(length=9)
+    if form == "transformers":
+        given = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_file=gpt2)
+    forms = {"name": "openai-community/gpt2", "file": gpt2, "folder": Path(gpt2).parent}
+    tokenize = Tokenize((forms | {"function": reference.encode}).get(form, given), "body")
+    (batch,) = batches(Arrays(body=TEXTS).map(tokenize).map(Pad("input_ids", lengths="n")), 4)
+    assert batch["input_ids"].dtype == np.int64
+    rows = [
+        ids[:length].tolist() for ids, length in zip(batch["input_ids"], batch["n"], strict=True)
+    ]
+    assert rows == [reference.encode(text).ids for text in TEXTS]
+    assert rows[0] == tokenize({"body": TEXTS[0]})["input_ids"].tolist() == [15496, 995]
+
+
+def test_a_sample_that_is_no_text_fails_alone(gpt2):
+    rows = [{"text": "a"}, {"text": None}, {"text": "half \ud83d"}, {"text": "b"}]
+    data = dl.datasets.from_generator(lambda: rows).map(Tokenize(gpt2)).pack(2).interleave(lanes=1)
+    with pytest.raises(dl.DataError, match=r"Tokenize failed on input 1 .*must be text, got None"):
+        batches(data)
+    assert batches(data.skip_errors())[0]["input_ids"].tolist() == [[64, 65]]
+
+
+def test_a_state_is_refused_for_another_tokenizer(gpt2):
+    from tokenizers import Tokenizer, normalizers
+
+    other = Tokenizer.from_file(gpt2)
+    other.normalizer = normalizers.Lowercase()
+    first, second = (dl.Loader(Arrays(text=TEXTS).map(Tokenize(t)).pack(4)) for t in (gpt2, other))
+    with pytest.raises(dl.ConfigError, match=r"verbs was 'Tokenize\("):
+        second.load_state_dict(first.state_dict())
+
+
+def test_what_is_no_tokenizer_is_refused(tmp_path):
+    pytest.importorskip("tokenizers")
+    (tmp_path / "a.json").write_text("{}")
+    for given, message in (
+        (tmp_path, "cannot load"),
+        (tmp_path / "a.json", "cannot use"),
+        (3, "got int"),
+    ):
+        with pytest.raises(dl.ConfigError, match=message):
+            Tokenize(given)
