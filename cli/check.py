@@ -10,6 +10,7 @@ import dataloader as dl
 from dataloader.cli import config, grid, tracing
 from dataloader.cli.screen import counted, show, table, text
 from dataloader.cli.tracing import Sight
+from dataloader.data.dataset import unwrap
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.layout import Reading
 
@@ -50,7 +51,9 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
     traces = {}
     with config.loader(keywords, 0, dataset=tracing.traced(keywords["dataset"])) as loader:
         spec, batches, following = loader._settle(), iter(loader), 0
-        reading = f"{spec.name}.next"
+        pipeline = unwrap(keywords["dataset"])
+        in_lanes = [stage.name for stage in pipeline.stages[: pipeline.in_lanes]]
+        reading = ", ".join([f"{spec.name}.next", *in_lanes])
         for number in numbers:
             if number != following:
                 position = {"epoch": 0, "samples": number * spec.batch_size}

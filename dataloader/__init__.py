@@ -19,7 +19,7 @@ _IMPORTED_ON_USE = {
     "iterators": "dataloader.iterators:",
     "transforms": "dataloader.transforms:",
     "Loader": "dataloader.client.loader:Loader",
-    "connect": "dataloader.client.loader:connect",
+    "connect": "dataloader.client.connect:connect",
     "Service": "dataloader.client.service:Service",
     "serve": "dataloader.client.service:serve",
     "RayWorkers": "dataloader.workers.ray:RayWorkers",
@@ -28,7 +28,8 @@ _IMPORTED_ON_USE = {
 
 if TYPE_CHECKING:
     from dataloader import datasets, iterators, transforms
-    from dataloader.client.loader import Loader, connect
+    from dataloader.client.connect import connect
+    from dataloader.client.loader import Loader
     from dataloader.client.service import Service, serve
     from dataloader.workers.ray import RayWorkers, ray_workers
 else:

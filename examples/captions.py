@@ -24,7 +24,7 @@ from PIL import Image
 
 import dataloader as dl
 
-SHARDS, SAMPLES = {"web": 4, "art": 2}, 400  # in a set, and in a shard
+SHARDS, SAMPLES = {"web": 6, "art": 2}, 400  # in a set, and in a shard
 RANKS, BATCH_SIZE, STOP_AT, STEPS = 2, 16, 30, 40
 
 

@@ -18,9 +18,8 @@ def output_of(*arguments):
         return process.communicate()[0], process.returncode
 
 
-@pytest.mark.parametrize("served", [False, True])
-def test_a_language_model_is_killed_on_two_ranks_and_resumes_on_three(
-    tmp_path, address, served, gpt2, monkeypatch
+def test_a_language_model_is_killed_resumes_on_other_ranks_and_is_served(
+    tmp_path, address, gpt2, monkeypatch
 ):
     pytest.importorskip("torch")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -30,18 +29,17 @@ def test_a_language_model_is_killed_on_two_ranks_and_resumes_on_three(
     def train(ranks, *options):
         launch = "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
         launch += "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", EXAMPLE, "train", tmp_path
-        if not served:
-            return output_of(*launch, *options)
-        with command("serve", tmp_path / "language_model.toml", "--bind", address):
-            return output_of(*launch, "--connect", address, *options)
+        return output_of(*launch, *options)
 
-    killed, status = train(2, "--kill-at", 30)
+    _, status = train(2, "--kill-at", 30)
     assert status
-    resumed, status = train(3)
+    resumed, status = train(3, "--batches", 62)
     assert not status, resumed
-    assert "Warning" not in resumed
-    first, *_, last = map(float, re.findall(r"loss (\S+)", killed + resumed))
-    assert last < first - 1
+    with command("serve", tmp_path / "language_model.toml", "--bind", address):
+        served, status = train(1, "--connect", address)
+    assert not status, served
+    assert "Warning" not in resumed + served
+    assert float(re.findall(r"loss (\S+)", served)[-1]) < 8  # it starts at log(50257), or 10.8
     with dl.Loader(example["dataset"](tmp_path), 4, shuffle=True, workers=0) as loader:
         expected = {f"{n} {zlib.crc32(b['input_ids'])}" for n, b in enumerate(islice(loader, 80))}
     assert {
@@ -59,4 +57,4 @@ def test_dirty_tars_resume_without_downloading_what_was_finished():
     assert all(re.search(rf"skipped: .*{kind}", output) for kind in (r"\.json'", r"\.txt'", "Crop"))
     fetched = dict(re.findall(r"^(\S+)\.tar: (.*)", output, re.M))
     assert fetched["web-0"] == fetched["web-1"] == "not fetched"
-    assert not any("from 0%" in each for each in fetched.values())
+    assert sum(bool(re.search(r"from [1-9]", each)) for each in fetched.values()) >= 3

@@ -16,6 +16,7 @@ from dataloader.client.protocol import FIRST_REMINDER, Protocol
 from dataloader.client.queue import Wanted
 from dataloader.client.shield import Shield
 from dataloader.errors import ServiceError, WaitTimeout
+from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Span
 from dataloader.plan.spec import Spec
 from dataloader.transport import control
@@ -125,16 +126,24 @@ class ServiceFeed:
     def forget(self, batch: Span | None = None) -> None:
         self._shield.call(self.protocol.forget, batch)
 
-    def ask_for_marks(self, step: Span, wait: bool) -> None:
-        """The answer goes to `protocol.all_marks`. A service that gives none is not waited for."""
+    def marks(self, step: Span, wait: bool) -> list[Mark]:
+        """The latest that the coordinator has told for this step or an earlier one. It asks anew.
+
+        A service that gives no answer is not waited for.
+        """
         protocol, deadline = self.protocol, time.monotonic() + MARKS_WAIT * wait
         before = protocol.all_marks
         with suppress(ServiceError):
             self._shield.call(protocol.ask_for_marks, step)
             while time.monotonic() < deadline and self._shield.call(lambda: self._link.connected):
                 if (answer := protocol.all_marks) and answer is not before and answer.step == step:
-                    return
+                    break
                 self._shield.call(self._receive, FIRST_SLEEP)
+        if not (told := protocol.all_marks) or told.step.share.layout != step.share.layout:
+            return []
+        assert protocol.spec
+        then, now = (s.share.position(s.first, protocol.spec.batch_size) for s in (told.step, step))
+        return told.marks if then <= now else []
 
     def report(self) -> Report:
         self._report, deadline = None, time.monotonic() + control.ABSENCE

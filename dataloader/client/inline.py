@@ -36,7 +36,7 @@ class InlineFeed:
         self.notices: deque[Notice] = deque()
         self._seconds: dict[str, float] = {}  # by stage, for the batch being made
 
-    def marks(self, step: Span) -> list[Mark]:
+    def marks(self, step: Span, wait: bool) -> list[Mark]:
         """Those of all the lanes that it has read, for other ranks' batches too."""
         return self._plan.marks(step.share, step.first)
 

@@ -1,7 +1,7 @@
 """The loader that a training script iterates: epochs, checkpoints and the life of its feed."""
 
+import itertools
 import os
-import secrets
 import threading
 import warnings
 import weakref
@@ -19,8 +19,8 @@ from dataloader.client.feed import ServiceFeed
 from dataloader.client.inline import InlineFeed
 from dataloader.client.options import Options, from_environment
 from dataloader.client.queue import Wanted
-from dataloader.client.ranks import check_ranks
-from dataloader.client.service import Service, check_batch_size, settings_from
+from dataloader.client.ranks import check_marks, check_ranks
+from dataloader.client.service import check_batch_size, settings_from, start_private
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch
@@ -34,13 +34,11 @@ from dataloader.plan.samplers import BatchSampler, Sampler
 from dataloader.plan.shares import LastBatch, Position, Span
 from dataloader.plan.spec import Spec
 from dataloader.transport.address import Address
-from dataloader.transport.host import require_files, worker_count
+from dataloader.transport.host import worker_count
 from dataloader.transport.parcels import Parcel
-from dataloader.transport.tcp.keys import KeyPath
 
 Feed = ServiceFeed | InlineFeed
-FILES_TO_START = 24  # for a service, its link and its inbox
-MARKS_EVERY = 256  # batches; so often a rank copies the marks that a new coordinator would lack
+MARKS_EVERY = 64  # batches; so often a rank copies the marks that a new coordinator would lack
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
@@ -120,6 +118,7 @@ class Loader:
         self._feed: Feed | None = None
         self._device: Device | None = None
         self._turn = 0  # the newest iterator's number
+        self._given = itertools.count(1)
 
     def _settle(self, spec: Spec | None = None) -> Spec:
         """On first use, ask the dataset for its size, and stand at the start."""
@@ -153,12 +152,8 @@ class Loader:
         with closing(frozen):
             # An earlier call, whose caller was interrupted, may have done it.
             if self._feed is None:
-                name = f"loader-{os.getpid()}-{secrets.token_hex(4)}"
-                require_files(FILES_TO_START)
-                address, claim = Address.parse(name).claim()
-                with open(claim, "rb"):
-                    service = self._shield.resources.enter_context(Service(frozen, address, claim))
-                self._attach(address, frozen.spec, service._check)
+                service = start_private(frozen, self._shield.resources)
+                self._attach(service._address, frozen.spec, service._check)
 
     def _attach(self, address: Address, spec: Spec | None, *check: Any) -> ServiceFeed:
         feed = ServiceFeed(address, self._options.hello(), spec, self._shield, *check)
@@ -229,7 +224,7 @@ class Loader:
         if isinstance(feed, ServiceFeed):
             if feed.protocol.took():
                 feed.ask(partial(self._wanted, after))
-            if after.marks and not after.taken % MARKS_EVERY:
+            if after.marks and not next(self._given) % MARKS_EVERY:
                 after.marks = self._all_marks(after, wait=False)
             if device.ahead:
                 device.prepare(feed.protocol.queue.arrived(self._wanted(after, device.ahead)))
@@ -237,21 +232,12 @@ class Loader:
         return Batch(fields, index=index, size=size, pad=pad, epoch=epoch, step=number), after
 
     def _all_marks(self, cursor: Cursor, wait: bool) -> Mapping[int, Mark]:
-        """Its own, and those of other ranks' lanes that the feed has."""
-        feed, step = self._feed, Span(cursor.share, cursor.number)
-        if (
-            feed is None
-            or self._steps.world_size == 1
-            or not self._spec.layouts[cursor.share.layout].marked
-        ):
+        """Deliveries bring its own. The plan has other ranks', and knows which lanes have ended."""
+        feed, spec = self._feed, self._spec
+        if not (feed and cursor.marks) or (spec.layouts[0].sized and self._steps.world_size == 1):
             return cursor.marks
-        if isinstance(feed, InlineFeed):
-            with self._lock:
-                return latest(cursor.marks, feed.marks(step))
-        feed.ask_for_marks(step, wait)
-        told = feed.protocol.all_marks
-        usable = told and told.step.share == step.share and told.step.first <= step.first
-        return latest(cursor.marks, told.marks if told and usable else ())
+        with self._lock if isinstance(feed, InlineFeed) else nullcontext():
+            return latest(cursor.marks, feed.marks(Span(cursor.share, cursor.number), wait))
 
     def _open_device(self) -> Device:
         device = self._options.device(self._shield)
@@ -306,7 +292,7 @@ class Loader:
     def _go_to(self, epoch: int) -> None:
         with self._lock:
             cursor = self._cursor
-            marks = cursor.marks.values() if epoch > self.epoch else ()
+            marks = cursor.marks.values() if (epoch, 0) >= cursor.position(self._steps) else ()
             self._seek(Position(epoch), 0, cursor.share.layout, marks)
 
     def _seek(self, position: Position, skipped: int, layout: int, marks: Iterable[Mark]) -> None:
@@ -344,7 +330,7 @@ class Loader:
         elif cursor.taken and not self._options.ordered:
             raise ConfigError("with ordered=False, a state can be taken only between epochs")
         skipped = cursor.skipped if position.epoch == cursor.share.epoch else 0
-        marks = cursor.marks and self._all_marks(cursor, wait=True)
+        marks = self._all_marks(cursor, wait=True)
         return checkpoint.save(spec, position, skipped, cursor.share.layout, marks.values())
 
     def load_state_dict(
@@ -355,6 +341,7 @@ class Loader:
         Unless `strict` is False, the pipeline must be the same.
         """
         self._seek(*checkpoint.restore(self._settle(), state, strict))
+        check_marks(self._spec, self._steps, self._cursor)
 
     # The service
 
@@ -420,37 +407,3 @@ class Epoch(Iterator[Batch]):
             if before and loader._cursor is after:  # the batch was counted, and is not returned
                 loader._cursor = before
             raise
-
-
-def connect(
-    address: str | None = None,
-    key: KeyPath | None = None,
-    *,
-    rank: int | None = None,
-    world_size: int | None = None,
-    last_batch: LastBatch | None = None,
-    prefetch: int | None = None,
-    prefetch_bytes: int | str | None = None,
-    ordered: bool = True,
-    timeout: float | None = None,
-    device: Any = None,
-) -> Loader:
-    """A loader that reads from a running service. See `Loader` for the arguments.
-
-    It waits for the service to appear: `timeout` seconds, or without one, 60 seconds and for as
-    long as `dataloader serve` is building its dataset.
-    """
-    options = Options(
-        rank, world_size, last_batch, prefetch, prefetch_bytes, ordered, timeout, device
-    )
-    loader = Loader.__new__(Loader)
-    loader._prepare(options)
-    try:
-        feed = loader._shield.call(loader._attach, Address.parse(address, key), None)
-        spec = loader._settle(feed.greeting(options.timeout))
-        check_batch_size(spec, loader._steps.last_batch == "pad", served=True)
-    except BaseException:
-        loader.close()
-        raise
-    feed.protocol.lengths = loader._steps.lengths
-    return loader

@@ -5,6 +5,7 @@ import warnings
 
 from dataloader.client.cursor import Cursor
 from dataloader.errors import ConfigError
+from dataloader.plan.checkpoint import stale_lanes
 from dataloader.plan.shares import Steps
 from dataloader.plan.spec import Spec
 
@@ -41,21 +42,20 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
             f"size={spec.size} is no multiple of the {step} samples in a step, so later epochs' "
             f"batches come from other lanes, which are then read twice. Use size={-(-spec.size // step) * step}"
         )
-    if lacking := _lacking(spec, steps, cursor):
-        advice.append(
-            f"this state has no marks for {lacking} of this rank's lanes, so they are read again "
-            "from their start. Load this rank's own state, or a list of all the ranks' states"
-        )
     for text in advice:
         warnings.warn(text, stacklevel=6)
 
 
-def _lacking(spec: Spec, steps: Steps, cursor: Cursor) -> int:
-    """How many of the lanes that this rank reads were begun, and have no mark."""
-    lanes, (epoch, samples) = spec.layouts[cursor.share.layout], cursor.position(steps)
-    if not (lanes.marked and lanes.endless and cursor.marks):
-        return 0
-    begun = (epoch * (spec.size or 0) + samples) // spec.batch_size
-    apart = math.gcd(lanes.count, steps.world_size)
-    own = range((begun + steps.rank) % apart, min(lanes.count, begun), apart)
-    return sum(lane not in cursor.marks for lane in own)
+def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
+    """Warn if a state that was just loaded has marks, but not those of this rank's lanes."""
+    if not cursor.marks or not (lanes := spec.layouts[cursor.share.layout]).sized:
+        return
+    position, apart = cursor.position(steps), math.gcd(lanes.count, steps.world_size)
+    first = position.epoch * (spec.size or 0) * lanes.endless + position.samples
+    own = range((first // spec.batch_size + steps.rank) % apart, lanes.count, apart)
+    if stale := stale_lanes(spec, position, cursor.marks, own):
+        warnings.warn(
+            f"this state has no marks for {len(stale)} of this rank's lanes, so they are read "
+            "again. Load this rank's own state, or a list of all the ranks' states",
+            stacklevel=3,
+        )

@@ -25,11 +25,12 @@ from dataloader.plan.shares import LastBatch
 from dataloader.plan.spec import Spec
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.host import ONE_THREAD, worker_count
+from dataloader.transport.host import ONE_THREAD, require_files, worker_count
 from dataloader.transport.tcp.keys import KeyPath
 
 CLOSE_WAIT = 10
 WAKE_EVERY = 0.5
+FILES_TO_START = 24  # for a service, its link and its inbox
 _INSTALLED_IN = Path(__file__).absolute().parents[2]  # sys.path may name it only as ""
 
 
@@ -111,6 +112,14 @@ class Service:
 
     def __exit__(self, *exc: object) -> None:
         self.close()
+
+
+def start_private(frozen: FrozenPipeline, resources: ExitStack) -> Service:
+    """A `Loader`'s own service, at a new address. It ends with `resources`."""
+    require_files(FILES_TO_START)
+    address, claim = Address.parse(f"loader-{os.getpid()}-{secrets.token_hex(4)}").claim()
+    with open(claim, "rb"):
+        return resources.enter_context(Service(frozen, address, claim))
 
 
 def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) -> None:

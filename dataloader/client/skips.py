@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from dataloader.data.failure import ASSUMED_LENGTH, Notice, printable
@@ -19,7 +19,7 @@ class Skips:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._epoch = spec, 0
         self._logged: dict[str, None] = {}
-        self._damaged: set[str] = set()
+        self._damaged: dict[str, set[str]] = defaultdict(set)
 
     def report(self, lines: Sequence[str], before: int, reached: Position, size: int) -> None:
         """Log each sample once. Raises if, with those skipped `before`, the epoch has too many.
@@ -44,18 +44,19 @@ class Skips:
         """Pass them on, and return how many samples were dropped. Raises at too many shards."""
         dropped = 0
         while notices:
-            kind, text = notices[0].kind, printable(notices[0].text)
-            if kind == "shard" and text not in self._damaged:
-                if len(self._damaged) >= (allowed := notices[0].allowed):
+            notice = notices[0]
+            kind, text = notice.kind, printable(notice.text)
+            if kind == "shard" and text not in (damaged := self._damaged[notice.scope]):
+                if len(damaged) >= notice.allowed:
                     raise DataError(
-                        f"{len(self._damaged) + 1} shards are damaged, more than "
-                        f"skip_errors(max_shards={allowed}) allows. The last: {text}"
+                        f"{len(damaged) + 1} shards are damaged, more than "
+                        f"skip_errors(max_shards={notice.allowed}) allows. The last: {text}"
                     )
-                self._damaged.add(text)
+                damaged.add(text)
                 log.warning("skipped the rest of a shard: %s", text)
             notices.popleft()
+            dropped += kind == "sample"
             if kind == "sample" and self._is_new(text):
-                dropped += 1
                 log.warning("skipped: %s", text)
             elif kind == "warning" and self._is_new(text):
                 warnings.warn(text, stacklevel=4)

@@ -64,9 +64,11 @@ class Tracker:
 
     def _answer(self, task: Task, done: m.Done) -> None:
         self._plan.remember(done.marks if self._table.clients else ())
-        if done.notices:
-            for client in self._table.clients:
-                self._send(client, m.Notices(done.notices))
+        for client in self._table.clients.values() if done.notices else ():
+            # Every rank counts damaged shards. One is enough to log a sample.
+            one = client.hello.rank == task.span.share.rank
+            if notices := [notice for notice in done.notices if one or notice.kind == "shard"]:
+                self._send(client.id, m.Notices(notices))
         if task.scan and done.scanned:
             self._plan.learn(task.scan, done.scanned)
         numbers, made = task.span.numbers, min(done.made, task.span.count)

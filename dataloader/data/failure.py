@@ -2,7 +2,7 @@
 
 import traceback
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -87,12 +87,11 @@ class Notice(msgspec.Struct, frozen=True, array_like=True):
     kind: Literal["sample", "shard", "warning"]
     text: str
     allowed: int = 0  # how many shards may be damaged
+    scope: str = ""  # the source of a mix that allows so many, if not the whole pipeline
 
     @classmethod
-    def of(
-        cls, kind: Literal["sample", "shard", "warning"], text: str, allowed: int = 0
-    ) -> "Notice":
-        return cls(kind, printable(text[:MAX_NOTICE]), allowed)
+    def of(cls, kind: Literal["sample", "shard", "warning"], text: str, *limit: Any) -> "Notice":
+        return cls(kind, printable(text[:MAX_NOTICE]), *limit)
 
 
 class Failed(Exception):

@@ -21,7 +21,7 @@ _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _SEQUENCES = (list, *PACKED)
 _SIZED = frozenset([np.ndarray, *_SEQUENCES])
 _DICT_OR_NONE = dict, type(None)
-OBJECT_BYTES = 48
+OBJECT_BYTES, UNKNOWN_BYTES = 48, 4096
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
@@ -180,13 +180,13 @@ def with_nulls(samples: Samples) -> Samples:
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
-def with_field(samples: Samples, name: str | None, value: Any) -> Samples:
-    """With one more field that has the same value in all, unless there is no `name`."""
-    if name is None:
-        return samples
+def with_field(samples: Samples, name: str, values: list[Any]) -> Samples:
+    """With one more field."""
     if isinstance(samples, list):
-        return [{**as_fields(sample), name: value} for sample in samples]
-    return {**samples, name: [value] * count(samples)}
+        return [
+            {**as_fields(each), name: value} for each, value in zip(samples, values, strict=True)
+        ]
+    return {**samples, name: values}
 
 
 def _stack_fields(samples: Sequence[Mapping[str, Any]]) -> Fields:
@@ -367,14 +367,10 @@ def concatenated(parts: Sequence[Any]) -> Fields:
 
 
 def scattered(parts: Sequence[Any], places: Indices) -> Samples:
-    """The samples of all parts, each at its place.
-
-    Parts that are not `alike` become a list, so that each sample keeps its own fields and types.
-    """
+    """The samples of all parts, each at its place. If their fields differ, they become a list."""
     if not alike(parts):
-        return list(
-            packed.pick([sample for part in parts for sample in split(part)], places.argsort())
-        )
+        names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
+        return join(parts if len(names) == 1 else [split(part) for part in parts], places.argsort())
     result = {name: np.empty((len(places), *a.shape[1:]), a.dtype) for name, a in parts[0].items()}
     for part in parts:
         here, places = places[: (rows := count(part))], places[rows:]
@@ -410,4 +406,6 @@ def weigh(value: Any, looked_at: int = 1) -> int:
         return len(value) * sum(weigh(each, looked_at) for each in first) // (len(first) or 1)
     if type(value) is Lists:
         return value.offsets.nbytes + weigh(value["values"], looked_at)
-    return int(getattr(value, "nbytes", OBJECT_BYTES))
+    if hasattr(value, "getbands"):  # one of Pillow's images
+        return int(value.width * value.height * len(value.getbands()))
+    return int(getattr(value, "nbytes", OBJECT_BYTES if type(value) in _ATOMS else UNKNOWN_BYTES))

@@ -103,7 +103,7 @@ class Packer:
 
     def rows(self, parts: list[Fields]) -> Fields:
         """Tokens in rows, as they come. A last row that they do not fill is padded."""
-        tokens: Any = _join(parts)
+        tokens: Any = fields.join(parts)
         rows, rest = divmod(count := len(tokens[FLAGS]), self.length)
         if rest:
             return self._padded(tokens, np.arange(count), np.array([self.length] * rows + [rest]))
@@ -113,7 +113,7 @@ class Packer:
 
     def fitted(self, parts: list[Fields]) -> Fields:
         """Whole documents in rows: the longest first, each in the fullest row that has room."""
-        tokens: Any = _join(parts)
+        tokens: Any = fields.join(parts)
         offsets = np.append(np.flatnonzero(tokens[FLAGS]), len(tokens[FLAGS]))
         sizes, starts, rows = np.diff(offsets), np.empty(len(offsets) - 1, np.int64), 0
         rooms: list[tuple[int, int]] = []  # the tokens that each row still takes, and its number
@@ -175,17 +175,6 @@ def _widened(column: Any) -> Any:
     wide = empty(column.shape, column.dtype if column.dtype.kind == "f" else np.int64)
     wide[...] = column
     return wide
-
-
-def _join(parts: list[Fields]) -> Samples:
-    if odd := next(
-        (part.keys() ^ parts[0].keys() for part in parts if part.keys() != parts[0].keys()), None
-    ):
-        raise ValueError(
-            f"field {min(odd)!r} is as long as the tokens in some documents only. Mend it, or "
-            "remove it with .map(f)"
-        )
-    return fields.join(parts)
 
 
 def _columns(documents: Samples) -> dict[str, Any]:

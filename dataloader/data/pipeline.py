@@ -14,6 +14,7 @@ class Pipeline:
     stages: tuple[Stage, ...] = ()
     max_skipped: float | None = None
     max_shards: int = 0
+    scope: str = ""  # a loader adds it: the source of a mix whose `skip_errors` this is
     lanes: int | None = None
     window: int | None = None
     memory: int | None = None
@@ -37,6 +38,10 @@ class Pipeline:
     def grouped(self) -> bool:
         """Whether it makes its own batches."""
         return any(stage.verb == "batch_by" for stage in self.stages)
+
+    @property
+    def packs(self) -> bool:
+        return any(stage.verb == "pack" for each in self.walk() for stage in each.stages)
 
     def walk(self) -> Iterator["Pipeline"]:
         """This pipeline, and all that are mixed into it."""

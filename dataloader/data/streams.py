@@ -79,6 +79,8 @@ class PackedStream(FileStream):
 class EncodedStream(FileStream):
     """Reads records, which a loader decodes as its first stage. So a bad one is a bad sample.
 
+    A record is a tuple that ends with its contents.
+
     Its samples need not all have the same fields: one that is missing is stacked as None.
     """
 

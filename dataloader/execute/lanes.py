@@ -66,7 +66,7 @@ def _input(
         fetch = Fetch("map", index_reader(dataset, frozen.settings.threads), f"{reading.name}.next")
         return Input(reading, decoding=(fetch,), place=lambda row: f"sample {row['index']}")
     rowwise = is_rowwise(dataset) and not fresh()[1]
-    stream = Stream(reading, sizes, fresh, witness, rowwise, leaf.max_shards)
+    stream = Stream(reading, sizes, fresh, witness, rowwise, leaf.max_shards, leaf.scope)
     if not is_encoded(dataset):
         return Input(reading, stream, sparse=isinstance(dataset, EncodedStream))
     decoder = dataset._decoder

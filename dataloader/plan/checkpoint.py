@@ -13,6 +13,7 @@ from dataloader.errors import ConfigError
 from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
+from dataloader.plan.stream.layout import share_of
 
 VERSION = 2  # version 1 is the same, without `weights` and `marks`
 
@@ -74,9 +75,10 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
     layout = int(spec.first_identity is not None and "reading" not in state.pipeline)
     then, now = state.pipeline, spec.first_identity or {} if layout else spec.identity
     changed = [key for key in {**now, **then} if then.get(key) != now.get(key)]
-    marks = [
-        mark for each in (state, *others) for mark in _marks(spec, layout, each, bool(changed))
-    ]
+    found = [_marks(spec, layout, each) for each in (state, *others)]
+    marks = sorted((mark for each in found for mark in each or ()), key=lambda m: (m.have, m.until))
+    why = "its marks are damaged, or the stages that decide which samples there are have changed"
+    usable = None not in found
     try:
         _check_weights(spec, state, marks)
         if changed:
@@ -87,7 +89,9 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
             raise ConfigError(
                 f"{error}. Pass strict=False to resume at its position anyway"
             ) from None
-        marks = []
+        marks, usable, why = [], not (state.marks and spec.endless), "it is from another pipeline"
+    if not usable:
+        warnings.warn(f"to resume from this state, the stream is read again: {why}", stacklevel=3)
     samples = state.samples
     if spec.lanes and not spec.repeat and changed:
         samples -= samples % spec.batch_size  # a stream can only be entered between batches
@@ -115,36 +119,51 @@ def _parse(saved: Any) -> State:
     return state
 
 
-def _marks(spec: Spec, layout: int, state: State, changed: bool) -> list[Mark]:
-    """Those that are good for this pipeline. With other weights, they still say how far it came."""
+def _marks(spec: Spec, layout: int, state: State) -> list[Mark] | None:
+    """None if they cannot be used."""
     if not state.marks or not spec.layouts:
         return []
     try:
         data = zlib.decompress(base64.b64decode(state.marks))
         stamp, marks = msgspec.msgpack.decode(data, type=tuple[str, list[Mark]])
     except (ValueError, zlib.error, msgspec.DecodeError):
-        why = "its marks are damaged"
-    else:
-        if changed or stamp == spec.layouts[layout].stamp:
-            return marks
-        why = "the code of the stages that decide which samples there are has changed"
-    warnings.warn(
-        f"to resume from this state, the stream is read again up to there: {why}", stacklevel=5
-    )
-    return []
+        return None
+    return marks if stamp == spec.layouts[layout].stamp else None
 
 
 def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
-    if not (spec.weights and state.weights):
+    if not (spec.weights and state.weights) or state.weights == spec.weights.steps:
         return
-    size = spec.identity.get("size") or 0
-    position = {
-        "samples": state.epoch * size + state.samples,
-        "epochs": (state.epoch + (state.samples > 0)) * size,
-        "marks": max((mark.mixed for mark in marks), default=state.epoch * size + state.samples),
-        "unknown": 2**63 - 1,
-    }[spec.weights.told_by]
-    check_agreement(state.weights, spec.weights.steps, position)
+    size = spec.weights.size
+    if spec.weights.told_by == "marks":
+        position = Position(state.epoch, state.samples)
+        if stale_lanes(
+            spec, position, {mark.lane: mark for mark in marks}, range(spec.layouts[0].count)
+        ):
+            raise ConfigError(
+                "the mix's weights have changed, and this state does not say how far all its lanes "
+                "had drawn. Load a list of all the ranks' states, with the stages as they were"
+            )
+        reached = max((mark.mixed for mark in marks), default=0)
+    elif spec.weights.told_by == "epochs":
+        reached = state.epoch * size + (state.samples > 0)
+    else:
+        reached = state.epoch * (spec.size or 0) + state.samples
+    check_agreement(state.weights, spec.weights.steps, -(-reached // size) * size)
+
+
+def stale_lanes(
+    spec: Spec, position: Position, marks: Mapping[int, Mark], lanes: Iterable[int]
+) -> list[int]:
+    """Those that were begun, and have no mark at the position. A finite stream's is not known."""
+    count, size = spec.layouts[0].count, spec.batch_size
+    before = position.epoch * (spec.size or 0) * spec.endless + position.samples
+    offsets = {lane: share_of(before, lane, count, size) for lane in lanes}
+    return [
+        lane
+        for lane, offset in offsets.items()
+        if offset and (lane not in marks or (spec.endless and marks[lane].until < offset))
+    ]
 
 
 def _refuse_live(spec: Spec) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from dataloader.data.context import Scope, keeping_generators
-from dataloader.data.dataset import fingerprint_of, is_stream, origin, unwrap
+from dataloader.data.dataset import RandomDataset, fingerprint_of, is_stream, origin, unwrap
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.streams import Strata
 from dataloader.data.weights import Schedule
@@ -24,7 +24,7 @@ from dataloader.plan.samplers import (
     makes_batches,
 )
 from dataloader.plan.shares import LastBatch
-from dataloader.plan.signature import code_digest, signature
+from dataloader.plan.signature import signature, stamp
 from dataloader.plan.spec import Spec, Weights
 from dataloader.plan.stream.defaults import lay_out
 from dataloader.plan.stream.layout import Lanes, Reading
@@ -95,17 +95,25 @@ def describe(
     return pipeline, msgspec.structs.replace(spec, weights=weights, signature=whole_)
 
 
-def _weights(pipeline: Pipeline) -> Weights | None:
+def _schedule(pipeline: Pipeline) -> Schedule | None:
     schedule = getattr(origin(pipeline.source), "schedule", None)
-    if not isinstance(schedule, Schedule):
+    return schedule if isinstance(schedule, Schedule) else None
+
+
+def _weights(pipeline: Pipeline) -> Weights | None:
+    if not (schedule := _schedule(pipeline)):
         return None
-    if not is_stream(pipeline):
-        return Weights(
-            schedule.steps, "samples" if type(pipeline.sampling) is SequentialSampler else "epochs"
-        )
-    if isinstance(pipeline.source, Mixture):
-        return Weights(schedule.steps, "marks" if pipeline.in_lanes else "samples")
-    return Weights(schedule.steps, "unknown")
+    streams = isinstance(pipeline.source, Mixture)
+    size = 1 if streams else origin(pipeline.source).size()
+    if pipeline.cycled:
+        direct = not pipeline.in_lanes and (streams or isinstance(pipeline.source, RandomDataset))
+        return Weights(schedule.steps, "samples" if direct else "marks", size)
+    in_order = type(pipeline.sampling) is SequentialSampler and pipeline.sampling.size() == size
+    return (
+        Weights(schedule.steps, "samples", 1)
+        if in_order
+        else Weights(schedule.steps, "epochs", size)
+    )
 
 
 def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:
@@ -158,7 +166,7 @@ def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spe
     layout = keeping_generators(partial(lay_out, given, spec.batch_size, shuffle, spec.seed))
     pipeline, lanes = layout.pipeline, layout.lanes
     stages = tuple(stage for each in pipeline.walk() for stage in _in_lanes(each, each is pipeline))
-    lanes = msgspec.structs.replace(lanes, stamp=code_digest(Pipeline(None, stages))[:16])
+    lanes = msgspec.structs.replace(lanes, stamp=stamp(stages))
     identity = spec.identity | {"size": layout.size, "batch_size": spec.batch_size}
     if lanes.recounted or layout.first:
         current = identity | {"lanes": lanes.count} | _parts(pipeline, iter(lanes.readings), "")
@@ -194,10 +202,10 @@ def _parts(pipeline: Pipeline, readings: Iterator[Reading], prefix: str) -> dict
             verbs.append(f"{stage.verb if stage.recounts else stage.name}({told or ''})")
     verbs += ["cycle()"] * (pipeline.cycled and not prefix)
     facts: dict[str, Any] = {f"{prefix}verbs": " ".join(verbs)} if verbs else {}
+    if prefix and (schedule := _schedule(pipeline)):  # only the outermost mix's weights may change
+        facts[f"{prefix}weights"] = str(schedule.steps)
     if not isinstance(source := pipeline.source, Mixture):
         return facts | {f"{prefix}reading": _told(source, next(readings))}
-    if prefix:
-        facts[f"{prefix}weights"] = str(source.schedule.steps)
     for name, inner in source.pipelines.items():
         facts |= _parts(inner, readings, f"{prefix}{name}.")
     return facts
@@ -216,7 +224,7 @@ def _told(source: Any, reading: Reading) -> str:
 def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
     """Not if the user has thought about it; nor for packed text, whose batches hold few documents."""
     chosen = any(each.lanes or each.window or each.memory for each in pipeline.walk())
-    if chosen or any(stage.verb == "pack" for each in pipeline.walk() for stage in each.stages):
+    if chosen or pipeline.packs:
         return
     for reading in lanes.readings:
         mixed, shards = reading.shards_in_a_batch, reading.shards

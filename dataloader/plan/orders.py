@@ -55,8 +55,10 @@ class Mark(msgspec.Struct, frozen=True, array_like=True, gc=False):
     lane: Count
     layout: Count
     have: Count  # the samples that the lane had given before it
-    state: bytes  # of the lane's iterators; only a worker reads it
+    state: bytes  # of the lane's iterators; only a worker reads it. Empty at the lane's start
     mixed: Count = 0  # how far into a mix the lane had drawn
+    until: Count = 0  # it was the latest mark up to this sample
+    length: Count | None = None  # the lane's, if it has been read to its end
 
     @property
     def key(self) -> LaneKey:

@@ -13,17 +13,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from dataloader.data.dataset import Dataset
+from dataloader.data.dataset import Dataset, fingerprint_of
 from dataloader.data.pipeline import Pipeline
+from dataloader.data.stages import Stage
 
 MAX_VALUES = 1000  # that are looked at in each part of a pipeline
 MAX_ITEMS = 32  # of each list or dict
 _SCALARS = int | float | complex | str | bytes | None
+_OURS = f"{Path(__file__).parents[1]}/"
 _STANDARD = re.escape(sysconfig.get_path("stdlib"))
 _INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^{_STANDARD}[/\\]|^<frozen ")
 
@@ -46,6 +49,25 @@ def code_digest(pipeline: Pipeline) -> str:
     code = (each for each in _walk(pipeline) if isinstance(each, CodeType))
     own = {repr(_outline(each)) for each in code if not _INSTALLED.search(each.co_filename)}
     return _digest(sorted(own))
+
+
+def stamp(stages: Iterable[Stage]) -> str:
+    """Of the stages that run in a stream's lanes. Marks are good only for the same ones.
+
+    It leaves out what may change while they do the same: paths, and the code of libraries. A stage
+    with a `fingerprint` is known by that alone.
+    """
+    stages, found = tuple(stages), list[Any]()
+    for each in _walk(Pipeline(None, tuple(s for s in stages if not fingerprint_of(s.function)))):
+        if isinstance(each, CodeType):
+            found += [] if _is_library(each) else [_outline(each)]
+        elif not (isinstance(each, str) and "/" in each):
+            found.append(each)
+    return _digest([*found, *(fingerprint_of(stage.function) for stage in stages)])[:16]
+
+
+def _is_library(code: CodeType) -> bool:
+    return bool(_INSTALLED.search(code.co_filename)) or code.co_filename.startswith(_OURS)
 
 
 def _digest(values: Iterable[Any]) -> str:

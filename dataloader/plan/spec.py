@@ -13,7 +13,8 @@ class Weights(msgspec.Struct, frozen=True):
     """A mix's, and what tells how far into it a job has come."""
 
     steps: Steps
-    told_by: Literal["samples", "epochs", "marks", "unknown"]
+    told_by: Literal["samples", "epochs", "marks"]
+    size: int  # it is read in any order within stretches of so many positions
 
 
 class Spec(msgspec.Struct, frozen=True):

@@ -9,13 +9,13 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
 
-from dataloader.data.streams import EncodedStream
+from dataloader.data.streams import EncodedStream, is_built_in
 from dataloader.errors import ConfigError, require
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -64,8 +64,8 @@ class Files(EncodedStream):
 
     def __getstate__(self) -> dict[str, Any]:
         """Each shard is read by a copy. An array is mapped, where a list would be built anew."""
-        paths = self.paths if isinstance(self.paths, _PathArray) else _PathArray(self.paths)
-        return super().__getstate__() | {"paths": paths}
+        keep = isinstance(self.paths, _PathArray) or not is_built_in(self)  # a subclass may edit it
+        return super().__getstate__() | {"paths": self.paths if keep else _PathArray(self.paths)}
 
 
 class _PathArray(Sequence[str]):
@@ -96,20 +96,29 @@ def open_lightly(path: str, expected: float = math.inf) -> BinaryIO:
 
 @contextmanager
 def open_stream(path: str, start: int = 0, expected: float = math.inf) -> Iterator[Any]:
-    """A file's contents from byte `start` on, decompressed if its name says so."""
+    """A file's contents, decompressed if its name says so. Only a plain one has a `start`."""
     with open_lightly(path, expected) as file:
+        file.seek(start)
         if not (codec := codec_of(path)):
-            file.seek(start)
             yield file
-            return
-        if codec in _OPENERS:
-            stream = _OPENERS[codec](file)
+        elif codec in _OPENERS:
+            yield _OPENERS[codec](file)
         else:
-            stream = require("pyarrow", "text").input_stream(file, compression=codec)
-        with stream:
-            while start and (passed := len(stream.read(min(start, BUFFER)))):
-                start -= passed
-            yield stream
+            yield require("pyarrow", "text").input_stream(file, compression=codec)
+
+
+def chunks(path: str, size: int, start: int, expected: float) -> Generator[bytes, None, None]:
+    """Its contents from byte `start` on, up to `size` bytes at a time.
+
+    A compressed file is always read in the same steps, so damage always costs the same bytes.
+    """
+    unwanted = start if codec_of(path) else 0
+    with open_stream(path, start - unwanted, expected) as stream:
+        read = getattr(stream, "read1", stream.read)  # which keeps what lies before damage
+        while chunk := read(size):
+            if len(chunk) > unwanted:
+                yield chunk[unwanted:]
+            unwanted = max(0, unwanted - len(chunk))
 
 
 def codec_of(path: str) -> str | None:

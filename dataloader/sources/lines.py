@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ from dataloader.sources.files import Files, Paths
 
 CHUNK = 64 << 10  # bytes read at a time
 BLOCK = 256 << 10  # bytes of a stratum that are read together
-MIN_STRATUM = 1 << 10
+MIN_STRATUM = 256  # bytes
 LONGEST = 1 << 28  # bytes in one record
 COUNTED = 16 << 20  # how far into a file a message counts lines, if they were not read
 MAX_MEASURED = 512  # more files than this are enough to deal out whole
@@ -49,17 +50,16 @@ def read_lines(path: str, start: int, stop: float, number: int) -> Iterator[Line
     inside = not number and start > 0
     offset, rest = start - inside, b""
     try:
-        with files.open_stream(path, offset, stop - offset + CHUNK // 8) as stream:
-            read = getattr(stream, "read1", stream.read)  # which keeps what lies before damage
+        with closing(files.chunks(path, CHUNK, offset, stop - offset + CHUNK // 8)) as chunks:
             while True:
-                parts = [rest, more := read(CHUNK)]
+                parts = [rest, more := next(chunks, b"")]
                 size = len(rest) + len(more)
                 while more and b"\n" not in more and b"\r" not in more:
                     if inside and offset + size >= stop:
                         return
                     if size > LONGEST:
                         raise ValueError(f"no line ends within {LONGEST >> 20} MB")
-                    parts.append(more := read(CHUNK))
+                    parts.append(more := next(chunks, b""))
                     size += len(more)
                 if not offset and (parts[0] or parts[1]).startswith(_WIDE_MARKS):
                     raise ValueError("it is UTF-16 or UTF-32 text; save it as UTF-8")

@@ -15,7 +15,7 @@ import numpy as np
 
 from dataloader.data import context, fields, stages
 from dataloader.data.batch import Indices
-from dataloader.data.dataset import Dataset, RandomDataset, fingerprint_of, is_stream, unwrap, wrap
+from dataloader.data.dataset import RandomDataset, fingerprint_of, is_stream, unwrap, wrap
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.registry import create
@@ -53,14 +53,12 @@ def mix(
         raise ConfigError(f"source_field must be a field's name, got {source_field!r}")
     schedule = Schedule(list(datasets), weights, changes)
     size = None if size is None else whole("size", size, 1)
-    # A stream makes it a mix of streams even at weight 0, so that a later change can bring it in.
-    streams = any(
-        isinstance(each, Dataset) and is_stream(unwrap(each)) for each in datasets.values()
-    )
     pipelines = {name: _pipeline(name, datasets[name]) for name in schedule.names}
-    if not streams and not any(map(is_stream, pipelines.values())):
+    if not any(map(is_stream, pipelines.values())):
         sources = [Source(name, pipeline) for name, pipeline in pipelines.items()]
         return Mix(sources, schedule, size, shuffle, source_field)
+    # Those of weight 0 too, so that a change on a resume can bring them in.
+    pipelines = {name: pipelines.get(name) or _pipeline(name, datasets[name]) for name in datasets}
     cycled = {name: replace(each, cycled=True, size=None) for name, each in pipelines.items()}
     mixture = Mixture(cycled, schedule, bool(shuffle), source_field)
     return wrap(Pipeline(mixture, cycled=True, size=size))
@@ -173,7 +171,11 @@ class Mix(RandomDataset):
             shuffled = self._shuffle and source.size > 1
             own = _shuffled(key, source.size, turns) if shuffled else turns % source.size
             context.set_row_epochs(epochs[here])  # the source may be a mix too
-            parts.append(fields.with_field(source.read(own), self._source_field, source.name))
+            parts.append(source.read(own))
+            if self._source_field is not None:
+                parts[-1] = fields.with_field(
+                    parts[-1], self._source_field, [source.name] * len(own)
+                )
         context.set_row_epochs(epochs)
         if not parts:
             return []

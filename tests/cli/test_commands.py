@@ -215,6 +215,11 @@ def test_check_a_stream(config):
     assert "no batch 5" in run("check", path, "--batch", 5, status=1)
 
 
+def test_check_says_how_many_shards_a_batch_draws_from(config):
+    path = config(dataset="stream", size=9, loader="shuffle = true")
+    assert "a typical batch draws from 2 of the 2 shards of Shards" in run("check", path)
+
+
 def test_check_draws_images(config, tmp_path):
     picture = tmp_path / "grid.png"
     assert "'image'" in run("check", config(dataset="pictures"), "--batch", 0, "--save", picture)

@@ -52,6 +52,24 @@ def adder(amount=1):
 def times(sample, factor: int = 2):
     return {"data": sample["data"] * factor}
 
+def odd(sample):
+    return sample["data"] % 2
+
+def again(sample, count: int):
+    return [sample] * count
+
+def tokens(sample):
+    return {"ids": [sample["data"]] * 2}
+
+def first(fields):
+    return {"data": fields["ids"][:, 0]}
+
+def value(sample):
+    return sample["data"]
+
+def summed(samples):
+    return {"data": np.array([sum(sample["data"] for sample in samples)])}
+
 def for_checkers(stop: Decimal):
     return count(stop)
 
@@ -104,6 +122,50 @@ GOOD = {
     "in order": (
         transforms('type = "mine:Add"\namount = 1', 'type = "mine:times"\nfactor = 10'),
         [10, 20, 30, 40, 50, 60],
+    ),
+    "filter and flat_map": (
+        transforms(
+            'verb = "filter"\ntype = "mine:odd"',
+            'verb = "flat_map"\ntype = "mine:again"\ncount = 2',
+        ),
+        [1, 1, 3, 3, 5, 5],
+    ),
+    "pack and map_batches": (
+        transforms(
+            'type = "mine:tokens"',
+            'verb = "pack"\nlength = 4\nfield = "ids"',
+            'verb = "map_batches"\ntype = "mine:first"',
+        ),
+        [0, 2, 4],
+    ),
+    "batch_by and collate": (
+        transforms(
+            'verb = "batch_by"\ntype = "mine:value"\nbudget = 30',
+            'verb = "collate"\ntype = "mine:summed"',
+        ),
+        [15],
+    ),
+    "the verbs without a function": (
+        transforms(
+            'verb = "stream"',
+            'verb = "cycle"\nsize = 8',
+            'verb = "interleave"\nlanes = 1\nmemory = "1MB"',
+            'verb = "skip_errors"\nmax_shards = 1',
+        ),
+        [0, 1, 2, 3, 4, 5, 0, 1],
+    ),
+    "a mix's sources": (
+        """[dataset]
+        type = "mix"
+        size = 4
+        weights = [1, 0]
+        changes.2 = [0, 1]
+        datasets.a = {type = "mine:count", transforms = [{verb = "filter", type = "mine:odd"}]}
+        datasets.b = {type = "mine:count", transforms = [{type = "mine:times"}]}
+        [[transforms]]
+        verb = "interleave"
+        lanes = 1""",
+        [1, 3, 0, 2],
     ),
     "sampler size": (COUNT + '[loader]\nsampler = {type = "sequential", size = 2}', [0, 1]),
     "sampler default size": (

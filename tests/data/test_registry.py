@@ -3,6 +3,7 @@
 import pytest
 
 import dataloader as dl
+from dataloader.data import registry
 
 
 @dl.register("registry-test")
@@ -51,3 +52,10 @@ def test_a_definition_may_be_run_again():
 def test_mistakes(call, message):
     with pytest.raises(dl.ConfigError, match=message):
         call()
+
+
+def test_a_user_keeps_a_name_that_became_built_in_later(monkeypatch):
+    monkeypatch.setattr(registry, "_factories", {})
+    assert registry.find("text") is dl.datasets.Text
+    dl.register("text")(str)
+    assert registry.find("text") is str

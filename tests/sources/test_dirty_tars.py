@@ -120,3 +120,13 @@ def test_many_urls_are_not_looked_up_one_by_one():
     system = pytest.importorskip("fsspec").filesystem("memory")
     system.pipe({"/many/00000.tar": b"", "/many/99999.tar": b""})
     assert WebDataset("memory:///many/{00000..99999}.tar").shards == 100_000
+
+
+def test_each_source_of_a_mix_may_have_its_own_limit_of_shards(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.tar").write_bytes(shard(range(9))[: 2048 * 5 + 700])
+    tars = {name: WebDataset(tmp_path / f"{name}.tar") for name in "ab"}
+    apart = {name: each.skip_errors(max_shards=1) for name, each in tars.items()}
+    assert batches(dl.datasets.mix(apart, [1, 1]).interleave(lanes=1), 8, 5)
+    with pytest.raises(dl.DataError, match="2 shards are damaged"):
+        batches(dl.datasets.mix(tars, [1, 1]).skip_errors(max_shards=1), 8, 5)

@@ -122,6 +122,19 @@ def test_a_cut_off_file_ends_at_the_damage(tmp_path, suffix, caplog):
     assert len(found) > 20_000
     assert found == [f"line {n * n}" for n in range(len(found))]
     assert caplog.text.count("skipped the rest of a shard") == 1
+    with loading(data := Text(tmp_path).skip_errors(max_shards=1), 1000) as loader:
+        states = [loader.state_dict() for _ in islice(loader, 9)]
+    for step, state in enumerate(states, start=1):
+        assert values(batches(data, 1000, state=state)) == found[1000 * step :]
+
+
+def test_the_order_does_not_depend_on_where_the_files_are(tmp_path):
+    orders = []
+    for folder in tmp_path / "a", tmp_path / ("b" * 200):
+        folder.mkdir()
+        (folder / "a.txt.gz").write_bytes(gzip.compress(b"".join(b"%d\n" % n for n in range(3000))))
+        orders.append(values(batches(Text(folder).interleave(memory="200kB"), 100, shuffle=True)))
+    assert orders[0] == orders[1]
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -133,7 +146,8 @@ def test_resuming_decodes_little_and_reads_little_where_it_can_seek(
     (tmp_path / f"a.txt{suffix}").write_bytes(CODECS[suffix](content))
     data = Text(tmp_path).filter(bool).interleave(lanes=1, window=256)
     with loading(data, 100, shuffle=shuffle) as loader:
-        assert len(list(islice(steps := iter(loader), 300))) == 300
+        steps = iter(loader)
+        assert len(list(islice(steps, 300))) == 300
         state, expected = loader.state_dict(), list(islice(steps, 2))
     read, original = [], files._Local._range
     monkeypatch.setattr(files._Local, "_range", lambda *a: read.append(a[2] - a[1]) or original(*a))

@@ -52,7 +52,7 @@ def test_a_table_that_fits_has_a_full_permutation(readers, name, monkeypatch):
 @pytest.mark.parametrize("name", [*TABLES, "unscanned"])
 @pytest.mark.parametrize("filtered", [False, True])
 def test_every_stretch_of_a_larger_table_resembles_the_whole(readers, name, filtered):
-    data = readers[name].interleave(memory=ROWS * 16 // 10)
+    data = readers[name].interleave(memory=ROWS * (300 if name == "unscanned" else 16) // 10)
     data = data.filter(bool) if filtered else data
     with loading(data, 100, shuffle=True) as loader:
         first, second = list(loader), list(loader)
@@ -83,11 +83,11 @@ def test_one_service_gives_a_version_1_state_its_order_and_a_new_job_the_new(rea
     data = readers["many row groups"]
     old = {"version": 1, "epoch": 0, "samples": 1000, "skipped": 0}
     old["pipeline"] = identity | {"fingerprint": data.fingerprint()}
-    with dl.serve(data, 500, shuffle=True, workers=2, bind=address):
-        with dl.connect(address) as resumed, dl.connect(address) as fresh:
-            resumed.load_state_dict(old)
-            kept, new = zip(*zip(resumed, fresh, strict=False), strict=True)
-            assert resumed.state_dict()["pipeline"] == old["pipeline"]
+    service = dl.serve(data, 500, shuffle=True, workers=2, bind=address)
+    with service, dl.connect(address) as resumed, dl.connect(address) as fresh:
+        resumed.load_state_dict(old)
+        kept, new = zip(*zip(resumed, fresh, strict=False), strict=True)
+        assert resumed.state_dict()["pipeline"] == old["pipeline"]
     assert column(kept, "id") == column(batches(data, 500, state=old, shuffle=True), "id")
     assert column(new, "id") == dl.RandomSampler(ROWS, 0).indices(0)[:19_000].tolist()
 

@@ -1,7 +1,7 @@
 """From a pipeline to the chain of iterators that is one of its lanes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,15 +12,16 @@ from dataloader.data.fields import Samples
 from dataloader.data.packing import Unfold
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import Stage
+from dataloader.plan.stream.barren import Patience
 from dataloader.plan.stream.indices import Indexed
 from dataloader.plan.stream.interleaving import Interleaved
 from dataloader.plan.stream.layout import Reading
 from dataloader.plan.stream.mixing import Mixed
-from dataloader.plan.stream.regrouping import Fitted, Grouped, Packed
+from dataloader.plan.stream.regrouping import Fitted, Grouped, Packed, SameFields
 from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.sharing import Group, Shared
 from dataloader.plan.stream.staging import Staged, Stages
-from dataloader.plan.stream.windows import BARREN_PASSES, Chain, Source, Windows, Witness
+from dataloader.plan.stream.windows import Chain, Source, Windows, Witness
 
 UNFOLD = Stage("map", Unfold())
 
@@ -80,25 +81,29 @@ class Chains:
         source = self._source(pipeline, epoch, lane, seed, direct=not name and not stages)
         last: Windows = source
         pending: list[Stage] = []
-        place = None if isinstance(pipeline.source, Mixture) else pipeline.source.place
-        nbytes = (pipeline.memory or 0) // self.lanes
+        origin = None if isinstance(pipeline.source, Mixture) else pipeline.source
+        label = repr(name) if name else origin.reading.name if origin else "the mix"
+        patience = Patience(source, label, self.lanes, pipeline.cycled, first=origin is not None)
+        ends = origin and origin.reading.ends and not pipeline.cycled
+        place, while_empty = origin and origin.place, patience.check if pipeline.cycled else None
         for number, stage in enumerate(stages, start=1):
             pending.append(stage)
             if (regroups := stage.verb in ("pack", "batch_by")) or number == len(stages):
-                how = Stages(pending, self.owned, pipeline.max_skipped, _sparse(pipeline), place)
-                last = Staged(last, how, (b"stages", seed, epoch, lane, number), lane, self.witness)
+                facts = (
+                    pipeline.max_skipped,
+                    _sparse(pipeline),
+                    place,
+                    None if ends else patience.check,
+                )
+                key = seed, epoch, lane, number
+                last = Staged(
+                    last, Stages(pending, self.owned, *facts), (b"stages", *key), lane, self.witness
+                )
                 if regroups:
-                    last = _regrouped(last, stage, (b"pool", seed, epoch, lane, number), nbytes)
-                pending, place = [], None
-        ends = not pipeline.cycled and pipeline.source.reading.ends
-        label = (
-            repr(name)
-            if name
-            else "the mix"
-            if isinstance(source, Mixed)
-            else pipeline.source.reading.name
-        )
-        return Chain(source, last, None if ends else BARREN_PASSES * self.lanes, label)
+                    nbytes = (pipeline.memory or 0) // self.lanes
+                    last = _regrouped(last, source, stage, (b"pool", *key), nbytes)
+                pending, place, patience = [], None, replace(patience, first=False)
+        return Chain(source, last, while_empty)
 
     def _source(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, direct: bool) -> Source:
         origin, lanes, cycled = pipeline.source, self.lanes, pipeline.cycled
@@ -121,11 +126,11 @@ class Chains:
         return Shared(origin.groups.setdefault((epoch, lane % groups), new), lane, lanes)
 
 
-def _regrouped(inner: Windows, stage: Any, key: Any, nbytes: int) -> Windows:
+def _regrouped(inner: Windows, source: Source, stage: Any, key: Any, nbytes: int) -> Windows:
     if stage.verb == "batch_by":
-        return Grouped(inner, stage.function.budget, key, nbytes)
-    packer = stage.function
-    return Packed(inner, packer) if packer.split else Fitted(inner, packer, key, nbytes)
+        return Grouped(inner, source, stage.function.budget, key, nbytes)
+    tokens, packer = SameFields(inner), stage.function
+    return Packed(tokens, packer) if packer.split else Fitted(tokens, packer, key, nbytes)
 
 
 def _stages(pipeline: Pipeline) -> tuple[Stage, ...]:

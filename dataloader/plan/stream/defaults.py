@@ -41,7 +41,7 @@ class Layout:
 
 def lay_out(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int) -> Layout:
     if pipeline.recounted:
-        chooser = Chooser(_lane_count(pipeline), len(pipeline.leaves()), True)
+        chooser = Chooser(_lane_count(pipeline), len(pipeline.leaves()), True, pipeline.packs)
         direct = not pipeline.in_lanes or not pipeline.cycled
         resolved = chooser.resolve(pipeline, batch_size if direct else 1, shuffle, seed)
         readings = tuple(chooser.readings)
@@ -102,7 +102,9 @@ def _lane_count(pipeline: Pipeline) -> int:
         raise ConfigError(f"a mix and its sources share their lanes, but ask for {asked} of them")
     sources = [leaf.source for leaf in pipeline.leaves()]
     count = asked.pop() if asked else None
-    if count is None and not pipeline.cycled and (inputs := _inputs(sources[0])) is not None:
+    # A pool of `batch_by` ends with its pass, so its lanes must not be short even if cycled.
+    finite = not pipeline.cycled or (pipeline.grouped and not isinstance(pipeline.source, Mixture))
+    if count is None and finite and (inputs := _inputs(sources[0])) is not None:
         count = min(LANES, _power_of_two(inputs // MIN_INPUTS))
     # Lanes that shared a live source's shard would each have to read it.
     live = [max(1, each.shards) for each in sources if not getattr(each, "repeatable", True)]
@@ -120,6 +122,7 @@ class Chooser:
     lanes: int
     sharers: int  # of the memory
     recounted: bool
+    packs: bool = False  # a batch then holds few samples, and need not draw from many strata
     readings: list[Reading] = field(default_factory=list)
     sizes: list[Indices | None] = field(default_factory=list)
 
@@ -138,9 +141,10 @@ class Chooser:
                 inner, window=inner.window or pipeline.window, memory=inner.memory or share
             )
             if inner.max_skipped is None:
-                inner = replace(
-                    inner, max_skipped=pipeline.max_skipped, max_shards=pipeline.max_shards
-                )
+                limits = "max_skipped", "max_shards", "scope"
+                inner = replace(inner, **{each: getattr(pipeline, each) for each in limits})
+            else:
+                inner = replace(inner, scope=f"{pipeline.scope}/{name}")
             resolved[name] = self.resolve(
                 inner, 1, shuffle or mixture.shuffle, digest_text(seed, name)
             )
@@ -150,9 +154,9 @@ class Chooser:
         self, pipeline: Pipeline, memory: int, turn: int, shuffle: bool, seed: int
     ) -> tuple[Any, Reading, Indices | None]:
         source, name = pipeline.source, type(origin(pipeline.source)).__name__
-        indexed = Reading(name, seed, shuffle, turn, 1024, sized=True, skips=True)
+        indexed = Reading(name, seed, shuffle, turn, 0, sized=True, skips=True)
         if isinstance(source, RandomDataset):
-            return source, changed(indexed, size=_size(source)), None
+            return source, changed(indexed, size=_size(source), window=MIN_WINDOW), None
         if not (isinstance(source, PackedStream) and is_built_in(source)):
             if is_built_in(source) and (strata := source.in_strata(self._strata(shuffle))):
                 source, strata.shuffled = strata, shuffle
@@ -175,7 +179,10 @@ class Chooser:
                 None,
             )
         if shuffle and sizes.max() * row <= MAX_STRATIFIED:
-            source = source.in_strata(self.lanes * (2 if self.recounted else STRATA))
+            # An open stratum holds megabytes, so many lanes share a few, or have two each.
+            source = source.in_strata(
+                self.lanes * 2 if self.packs else STRATA * min(self.lanes, PLAIN_LANES)
+            )
             source.shuffled, (_, sizes) = True, stream_sizes(source)
         reading = self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes)
         if shuffle:  # its rows are all alike, so a count bounds the memory, and lanes can seek
@@ -217,6 +224,8 @@ class Chooser:
         if light and not reading.strata:
             reading = changed(reading, block=LIGHT_BLOCK)
         mixed = -(-reading.shards // groups) if reading.strata else mixed
+        # Even a small window should have a block from each.
+        reading = changed(reading, block=max(1, min(reading.block, nbytes // (mixed << 10))))
         return changed(reading, window=pipeline.window or window, nbytes=nbytes, mixed=mixed)
 
     def _groups(self, pipeline: Pipeline, reading: Reading) -> int:
@@ -225,7 +234,7 @@ class Chooser:
             wanted = shards // (STRATA if reading.strata else 2)
             return max(1, min(shards, pipeline.lanes or min(self.lanes, wanted)))
         if reading.strata and reading.shuffled and reading.sized:
-            shards //= 2
+            shards //= 2 if self.packs else STRATA
         if shards < min(PLAIN_LANES, self.lanes) or reading.strata:
             return math.gcd(shards, self.lanes)  # so that every group has as many
         return max(n for n in range(1, min(shards, self.lanes) + 1) if self.lanes % n == 0)

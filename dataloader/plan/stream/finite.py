@@ -1,13 +1,15 @@
 """The plan for a finite stream: a batch is pieces of lanes, and its affinity is the last one's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
+
+from msgspec.structs import replace
 
 from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.plan.interface import Length, Needed, Planned, no_such_batch
-from dataloader.plan.orders import Cut, LaneKey, Need, Order, Piece, Scan, Scanned, cut_of
+from dataloader.plan.orders import Cut, LaneKey, Mark, Need, Order, Piece, Scan, Scanned, cut_of
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.base import LanePlan
@@ -31,6 +33,7 @@ class FinitePlan(LanePlan):
     def __init__(self, spec: Spec, sizes: Sequence[Indices | None]) -> None:
         super().__init__(spec)
         self._sizes = sizes
+        self._lengths: dict[LaneKey, int] = {}  # that marks have told
 
     def orders(self, share: Share, numbers: range, ahead: int = 0) -> Planned:
         spec, size = self._spec, self._spec.batch_size
@@ -162,9 +165,41 @@ class FinitePlan(LanePlan):
             extents = self.learnt[epoch][layout] = Extents(
                 epoch, layout, have, [lanes.sized] * len(have)
             )
+            for lane in range(len(have)):
+                self._take_length(extents, self._lengths.get((epoch, lane, layout)), lane)
         return cast(Extents, extents)
 
+    def remember(self, marks: Iterable[Mark]) -> None:
+        """A lane's end may lie far beyond its last sample, so marks tell it where it is known."""
+        super().remember(marks := list(marks))
+        for mark in marks:
+            if mark.length is not None and mark.length < MAX_LANE:
+                self._lengths[mark.key] = mark.length
+                extents = self.learnt.get(mark.epoch, {}).get(mark.layout)
+                self._take_length(extents, mark.length, mark.lane)
+
+    @staticmethod
+    def _take_length(extents: Extents | None, length: int | None, lane: int) -> None:
+        if extents and length is not None and lane < len(extents.have) and not extents.ended[lane]:
+            extents.have[lane], extents.ended[lane] = length, True
+
+    def marks(self, share: Share, number: int) -> list[Mark]:
+        found = {mark.lane: mark for mark in super().marks(share, number)}
+        if share.layout < len(self._spec.layouts) and not self._spec.layouts[share.layout].sized:
+            extents = self._extents(share.epoch, share)
+            for lane in (lane for lane, ended in enumerate(extents.ended) if ended):
+                mark = found.get(lane) or Mark(share.epoch, lane, share.layout, 0, b"")
+                found[lane] = replace(mark, length=extents.have[lane])
+        return list(found.values())
+
+    def keep_marks(self, wanted: Iterable[Span]) -> None:
+        super().keep_marks(wanted := list(wanted))
+        epochs = {span.share.epoch for span in wanted}
+        self._lengths = {key: length for key, length in self._lengths.items() if key[0] in epochs}
+
     def _offsets(self, share: Share, number: int) -> dict[LaneKey, int]:
+        if share.layout >= len(self._spec.layouts):
+            return {}
         size, extents = self._spec.batch_size, self._extents(share.epoch, share)
         start = share.position(number, size).samples
         offsets = extents.offsets(start, size, start % size if self._spec.repeat else 0)

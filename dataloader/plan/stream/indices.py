@@ -17,6 +17,7 @@ from dataloader.plan.shuffle import permute, permute_at
 from dataloader.plan.stream.layout import Reading, share_of
 from dataloader.plan.stream.windows import Source
 
+MIN_PASS = 32  # samples in a lane; shorter passes share a window
 KEPT_UP_TO = 1 << 16  # samples; such a pass is shuffled once for all of a worker's lanes
 
 
@@ -61,9 +62,14 @@ class Indexed(Source):
                 self._lane + np.take([_turn(p, self._lanes) for p in passes.tolist()], which)
             ) % self._lanes
         epochs, indices = np.divmod(rounds * stride + places * block + within, self._size)
+        if self._turning and self._size >= stride * MIN_PASS:  # a window ends with its pass
+            count = int(epochs.searchsorted(epochs[0], "right"))
+            epochs, indices, self._at = epochs[:count], indices[:count], start + count
         self.seen += len(indices)
         self.passes = self.seen * self._lanes // self._size
         epochs += self._epoch
+        self.current = epochs.item(0)
+        self.reached = (epochs.item(-1) + 1) * self._size
         if self._reading.shuffled:
             for part in np.split(np.arange(len(epochs)), np.flatnonzero(np.diff(epochs)) + 1):
                 key = b"samples", self._reading.seed, epochs.item(part[0])

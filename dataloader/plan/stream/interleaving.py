@@ -80,10 +80,11 @@ class Interleaved(Source):
             window, self._leapt, self._mark = self._leapt, None, None
             return window
         parts: list[Samples] = []
+        self.current = self._pass
 
         def read(claim: Claim) -> tuple[int, int]:
             parts.extend(found := claim[0].read(*claim[1:]))
-            nbytes = sum(map(fields.weigh, found)) if self._reading.nbytes else 0
+            nbytes = sum(map(claim[0].weigh, found)) if self._reading.nbytes else 0
             return sum(map(fields.count, found)), nbytes
 
         if self._claimed is None:

@@ -19,6 +19,8 @@ class Marks:
         at = bisect_left(marks, mark.have, key=_HAVE)
         if at == len(marks) or marks[at].have != mark.have:
             marks.insert(at, mark)
+        elif mark.until > marks[at].until:
+            marks[at] = mark
 
     def before(self, key: LaneKey, sample: int) -> Mark | None:
         """The latest from which that sample can be reached."""

@@ -64,29 +64,42 @@ class Mixed(Source):
     def several(self, count: int) -> Samples | None:
         """As many as the sources have at hand, so that this mark is as good for all of them."""
         owners, names = self._owners(max(self._window, count)), self._schedule.names
-        size = len(owners)
-        for number, name in enumerate(names) if size > self._window else ():
-            beyond = np.flatnonzero(owners == number)[
-                self._used[name].left if name in self._used else 0 :
-            ]
-            size = min(size, beyond.item(0)) if len(beyond) else size
-        owners = owners[: max(1, size // self._window) * self._window]
+        if len(owners) > self._window:
+            owners = owners[: max(1, self._at_hand(owners) // self._window) * self._window]
         parts: list[Samples] = []
         for name, needed in zip(names, np.bincount(owners).tolist(), strict=False):
             while needed:
                 part = self._source(name).take(needed)
                 assert part is not None
                 if taken := fields.count(part):
-                    parts.append(fields.with_field(fields.unpack(part), self._source_field, name))
+                    parts.append(fields.unpack(part))
                     needed -= taken
         self._at += len(owners)
         self.seen = sum(origin.seen for origin in self._origins)
         self.passes = min(origin.passes for origin in self._origins)
         self.reached = self._at * self._lanes
         try:
-            return fields.scattered(parts, owners.argsort(kind="stable"))
-        except ValueError as error:
+            samples = fields.scattered(parts, owners.argsort(kind="stable"))
+            if self._source_field is None:
+                return samples
+            return fields.with_field(
+                samples, self._source_field, [names[n] for n in owners.tolist()]
+            )
+        except (ValueError, TypeError) as error:
             raise Failed(Failure.of(error, "mix", f"lane {self._lane}")) from error
+
+    def _at_hand(self, owners: Indices) -> int:
+        """How many of these can be taken without another window of any source.
+
+        None, if their columns differ: joining more of those at once could give other types.
+        """
+        size, held = len(owners), []
+        for number, name in enumerate(self._schedule.names):
+            rest = self._used[name].at_hand if name in self._used else []
+            held += [rest] if (left := fields.count(rest)) else []
+            if len(beyond := np.flatnonzero(owners == number)[left:]):
+                size = min(size, beyond.item(0))
+        return size if size > self._window and fields.alike(held) else 0
 
     def _owners(self, count: int) -> Indices:
         """The source of each of the lane's next samples."""

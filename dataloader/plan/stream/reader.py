@@ -54,7 +54,7 @@ class Reader:
         self._windows: deque[Window] = deque()
         self._nbytes = 0
         self.failure: Failure | None = None  # what stopped it; earlier samples are still good
-        if mark:
+        if mark and mark.state:
             self.have = mark.have
             chain.restore(msgspec.msgpack.decode(mark.state))
 
@@ -125,7 +125,7 @@ class Reader:
         reached = self._chain.source.reached
         for have, state in starts:
             if served := [at for at, sample in enumerate(samples) if have <= sample < stop]:
-                yield served[0], Mark(*self.key, have, msgspec.msgpack.encode(state), reached)
+                yield served[0], Mark(*self.key, have, msgspec.msgpack.encode(state), reached, stop)
             stop = min(stop, have)
 
 

@@ -16,6 +16,8 @@ from dataloader.plan.stream import states
 from dataloader.plan.stream.layout import Reading
 from dataloader.plan.stream.windows import Witness
 
+RECORD_BYTES = 150  # beside its contents
+
 
 @dataclass(frozen=True, eq=False)
 class Stream:
@@ -27,6 +29,7 @@ class Stream:
     witness: Witness
     rowwise: bool  # it gives the same samples however many are read at once
     max_shards: int  # that may be damaged
+    scope: str  # whose limit that is
 
 
 class Shard:
@@ -93,9 +96,16 @@ class Shard:
             failure = Failure.of(error, f"{self._reading.name}.{self._doing}", self._where())
             if not self._stream.max_shards or self.size is not None or not skippable(error):
                 raise Failed(failure) from error
+            limit = self._stream.max_shards, self._stream.scope
             self._ended, text = True, failure.message.partition("\n")[0]
-            self._stream.witness.notices.append(Notice.of("shard", text, self._stream.max_shards))
+            self._stream.witness.notices.append(Notice.of("shard", text, *limit))
         return parts
+
+    def weigh(self, samples: Samples) -> int:
+        """A record counts without its file's path, so that the order is the same wherever that is."""
+        if is_encoded(self._dataset):
+            return sum(RECORD_BYTES + fields.weigh(record[-1]) for record in samples)
+        return fields.weigh(samples)
 
     def _open(self) -> None:
         self._doing = "open"

@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.stream.interleaving import Interleaved
 from dataloader.plan.stream.shards import Stream
@@ -33,7 +34,13 @@ class Group:
         if place not in self._windows:
             lane.reader = reader = self._reader_for(mark)
             while place not in self._windows:
-                self._read(reader)
+                if reader.mark()[:2] > place or (
+                    self._read(reader) is None and place not in self._windows
+                ):
+                    name = self.stream.reading.name
+                    raise Failed(
+                        Failure(f"{name} gave other samples on a second reading", stage=name)
+                    )
             self._readers.add(reader)  # not before, so that one that fails is never used again
         self._windows.move_to_end(place)
         return self._windows[place][:2]
@@ -45,17 +52,18 @@ class Group:
             self._readers.remove(reader := min(near, key=behind.__getitem__))
             return reader
         reader = Interleaved(self.stream, self.epoch, self._number, self.cycled)
-        reader.restore(mark)
+        reader.restore(tuple(mark))
         return reader
 
-    def _read(self, reader: Interleaved) -> None:
+    def _read(self, reader: Interleaved) -> Samples | None:
         place = reader.mark()[:2]
         samples = reader.next()
-        self._room += self._windows.pop(place := (place[0], place[1]), (0, 0, 0))[2]
+        self._room += self._windows.pop(place, (0, 0, 0))[2]
         self._windows[place] = samples, reader.mark(), (nbytes := fields.weigh(samples) + 1024)
         self._room -= nbytes
         while self._room < 0 and len(self._windows) > 2:
             self._room += self._windows.popitem(last=False)[1][2]
+        return samples
 
 
 class Shared(Source):
@@ -71,7 +79,7 @@ class Shared(Source):
             return None
         # Lanes move on by one in each pass, so that in time each meets every sample.
         turn, sharing = (self._lane + epoch * self._group.cycled) // groups, self._lanes // groups
-        count = fields.count(samples)
+        count, self.current = fields.count(samples), epoch
         self.seen, self.passes = self.seen + count, self.passes + self._mark[0] - epoch
         rows = np.arange((turn - given) % sharing, count, sharing)
         return fields.join([samples], rows) if len(rows) else []

@@ -30,10 +30,13 @@ class Stages:
     max_skipped: float | None
     sparse: bool  # samples need not all have the same fields
     place: Callable[[Any], str] | None  # names an input, where the source can
+    while_barren: (
+        Callable[[int], None] | None
+    )  # told the inputs, as long as nothing has come of them
 
 
 class Staged(Windows):
-    """A mark has how many inputs were taken and dropped. The first of those seeds each window."""
+    """A mark has how many inputs were taken, which seeds each window, and how many were dropped."""
 
     def __init__(self, inner: Windows, how: Stages, key: Key, lane: int, witness: Witness) -> None:
         self._slices, self._how, self._key = Slices(inner), how, key
@@ -42,12 +45,13 @@ class Staged(Windows):
         self._packs = how.stages[0].verb == "pack"
         self._inputs_at_once = PACKED_WINDOW if self._packs else WINDOW
         self._taken = self._dropped = 0
+        self._kept = False
 
     def mark(self) -> Any:
-        return self._slices.mark(), self._taken, self._dropped
+        return self._slices.mark(), self._taken, self._dropped, self._kept
 
     def restore(self, mark: Any) -> None:
-        inner, self._taken, self._dropped = mark
+        inner, self._taken, self._dropped, self._kept = mark
         self._slices.restore(inner)
 
     def next(self) -> Samples | None:
@@ -63,6 +67,9 @@ class Staged(Windows):
             self._dropped = dropped
             samples = self._run()
         self._taken += count
+        self._kept = self._kept or fields.count(samples) > 0
+        if not self._kept and self._how.while_barren:
+            self._how.while_barren(self._taken)
         return samples
 
     def _run(self) -> Samples:
@@ -104,6 +111,8 @@ class Staged(Windows):
             else:
                 results += made
                 rows += [row] * len(made)
+        if verb == "filter" and rows and not isinstance(samples, list):  # columns stay as they are
+            return fields.take(samples, np.array(rows)), origins and [origins[row] for row in rows]
         return results, origins and [origins[row] for row in rows]
 
     def _all(self, stage: Stage, samples: Samples, origins: Origins) -> tuple[Samples, Origins]:

@@ -12,14 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dataloader.data import fields
-from dataloader.data.failure import Failed, Failure, Notice
+from dataloader.data.failure import Notice
 from dataloader.data.fields import Samples
 from dataloader.data.timing import Stopwatch
-from dataloader.plan.stream.layout import nothing_left
-
-# A lane that may never end gives up if it has kept nothing of so many samples, or of so many
-# passes for each lane that there is. By then it has all but certainly met every sample.
-BARREN_SAMPLES, BARREN_PASSES = 1_000_000, 16
 
 
 class Windows(ABC):
@@ -41,7 +36,8 @@ class Source(Windows):
 
     seen = 0  # samples read since it was made, with those that are for other lanes
     passes = 0  # finished since it was made
-    reached = 0  # a mix's position
+    current = 0  # the pass that its latest window is from
+    reached = 0  # if it reads a mix, a position that it has drawn nothing beyond
 
     def skip(self, count: int) -> int:
         """Pass over the whole windows in the next `count` samples, if that is cheap. How many?"""
@@ -86,9 +82,9 @@ class Slices:
         return part
 
     @property
-    def left(self) -> int:
-        """How many can be taken without another window."""
-        return 0 if self._held is None else self._count - self._at
+    def at_hand(self) -> Samples:
+        """What can be taken without another window."""
+        return [] if self._held is None else fields.view(self._held, self._at, self._count)
 
     def mark(self) -> Any:
         return self._inner.mark() if self._held is None else self._before, self._at
@@ -99,27 +95,23 @@ class Slices:
 
 
 class Chain(Windows):
-    """One lane's windows. It gives up on a lane that would keep nothing for ever."""
+    """One lane's windows. While its source has had no sample, it calls `while_empty`."""
 
-    def __init__(self, source: Source, last: Windows, passes: int | None, label: str) -> None:
-        self.source, self._last, self._passes, self._label = source, last, passes, label
+    def __init__(
+        self, source: Source, last: Windows, while_empty: Callable[[int], None] | None
+    ) -> None:
+        self.source, self._last, self._while_empty = source, last, while_empty
         self.direct = last is source  # the source's samples are the lane's
-        self._kept = False
 
     def mark(self) -> Any:
-        return self._last.mark(), self._kept
+        return self._last.mark()
 
     def restore(self, mark: Any) -> None:
-        inner, self._kept = mark
-        self._last.restore(inner)
+        self._last.restore(mark)
 
     def next(self, wanted: int = 0) -> Samples | None:
         """So many samples are about to be `wanted`."""
-        source = self.source
-        window = source.several(wanted) if self.direct else self._last.next()
-        if not self._kept and self._passes is not None:
-            self._kept = window is not None and fields.count(window) > 0
-            barren = source.seen >= BARREN_SAMPLES or source.passes > self._passes
-            if not self._kept and barren:
-                raise Failed(Failure(nothing_left(self._label, source.seen), stage=self._label))
+        window = self.source.several(wanted) if self.direct else self._last.next()
+        if self._while_empty and not self.source.seen:
+            self._while_empty(0)
         return window

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -235,7 +236,7 @@ def test_marks_are_not_used_if_they_are_damaged_or_the_code_has_changed():
     other = Stateful([900]).filter(lambda sample: sample["label"] % 2).cycle()
     expected = contents(batches(other, 8, 201)[-1])
     damaged = state | {"marks": state["marks"][:40] + "AAAA" + state["marks"][44:]}
-    for each, why in (state, "code"), (damaged, "damaged"):
+    for each, why in (state, "changed"), (damaged, "damaged"):
         with dl.Loader(other, 8, workers=0) as loader:
             with pytest.warns(match=f"read again.*{why}"):
                 loader.load_state_dict(each)
@@ -280,3 +281,49 @@ def test_workers_beyond_the_lanes_do_not_repeat_a_costly_read(tmp_path):
         assert len(list(islice(loader, 190))) == 190
         assert len(tally.reads()) < 1.3 * 200
         assert "more would not help" in loader.stats()["verdict"]
+
+
+def test_marks_are_not_used_for_other_settings_but_are_for_other_paths():
+    def multiple(sample, of, log):
+        return sample["label"] % of == 0
+
+    def build(of, log):
+        return Stateful([900]).filter(partial(multiple, of=of, log=log)).cycle().interleave(lanes=2)
+
+    with loading(build(3, "/here"), 8) as loader:
+        assert len(list(islice(loader, 20))) == 20
+        state = loader.state_dict()
+    assert contents(batches(build(3, "/there"), 8, 1, state=state)[0]) == contents(
+        batches(build(3, "/"), 8, 21)[20]
+    )
+    with pytest.warns(match="read again"):
+        (found,) = batches(build(2, "/here"), 8, 1, state=state)
+    assert contents(found) == contents(batches(build(2, "/here"), 8, 21)[20])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lanes_that_have_ended_are_not_read_to_their_end_again(tmp_path, workers):
+    tally = Tally(tmp_path)
+    data = Stateful([999] * 4, hook=tally).filter(
+        lambda s: s["label"] < 1000 or s["label"] % 1000 < 20
+    )
+    with loading(data := data.interleave(lanes=4), 8, workers=workers) as loader:
+        steps = iter(loader)
+        assert len(list(islice(steps, 110))) == 110
+        state, rest = loader.state_dict(), list(map(contents, steps))
+    before = len(tally.reads())
+    assert list(map(contents, batches(data, 8, state=state))) == rest
+    assert len(tally.reads()) - before < 20
+
+
+def test_other_ranks_marks_are_kept_through_short_epochs_and_a_close(tmp_path, address):
+    counted = Counted(tmp_path)
+    data = counted.data.cycle(16 * 20)
+    with dl.serve(data, 8, workers=1, bind=address):
+        ranks = [dl.connect(address, rank=rank, world_size=2, prefetch=4) for rank in range(2)]
+        assert sum(len(list(zip(*ranks, strict=True))) for _ in range(40)) == 800
+        for loader in ranks:
+            loader.close()
+    so_far = counted.work()
+    batches(data, 8, 4, state=ranks[0].state_dict(), rank=1, world_size=2)
+    assert counted.work() < 0.2 * so_far

@@ -104,3 +104,47 @@ def test_a_source_of_weight_0_is_not_opened():
         assert len(list(islice(loader, 12))) == 12
         with pytest.raises(dl.DataError, match="division"):
             loader.peek()
+
+
+def test_a_source_of_weight_0_is_brought_in_on_a_resume():
+    with loading(mixed("streams", [1, 0]), 8) as loader:
+        assert len(list(islice(loader, 5))) == 5
+        state = loader.state_dict()
+    found = batches(mixed("streams", [1, 0], {48: [0, 1]}), 8, 2, state=state)
+    assert column(found, "source") == ["a"] * 8 + ["b"] * 8
+
+
+@pytest.mark.parametrize(
+    "verbs", [lambda d: d.filter(keep), lambda d: d.cycle(), lambda d: d.filter(keep).cycle()]
+)
+def test_a_random_mix_under_verbs_changes_its_weights_between_its_epochs(verbs):
+    with loading(verbs(mixed("random", [1, 1])), 8, shuffle=True) as loader:
+        assert len(list(islice(loader, 5))) == 5
+        state = loader.state_dict()
+    assert batches(verbs(mixed("random", [1, 1], {8000: [1, 2]})), 8, 1, state=state, shuffle=True)
+    with pytest.raises(dl.ConfigError, match=r"changes=\{8000"):
+        batches(verbs(mixed("random", [1, 1], {4000: [1, 2]})), 8, 1, state=state, shuffle=True)
+
+
+def test_with_verbs_after_the_mix_a_change_needs_every_ranks_state():
+    def build(changes=None):
+        return mix(sources("streams"), [1, 1], changes=changes).filter(keep).interleave(lanes=2)
+
+    states = []
+    for rank in range(2):
+        with loading(build(), 8, rank=rank, world_size=2) as loader:
+            assert len(list(islice(loader, 9))) == 9
+            states.append(loader.state_dict())
+    with pytest.raises(dl.ConfigError, match="list of all the ranks' states"):
+        batches(build({900: [1, 2]}), 8, 1, state=states[0])
+    assert batches(build({900: [1, 2]}), 8, 1, state=states)
+
+
+def test_sources_of_other_types_give_the_same_batches_in_runs():
+    parts = {
+        n: dl.datasets.Arrays(x=np.arange(9000).astype(n), name=["ab"] * 9000)
+        for n in ("int32", "int64")
+    }
+    data = mix({name: each.stream() for name, each in parts.items()}, [40, 1]).interleave(lanes=1)
+    inline, served = (list(map(contents, batches(data, 8, 900, workers=n))) for n in (0, 1))
+    assert inline == served

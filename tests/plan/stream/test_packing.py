@@ -122,3 +122,10 @@ def test_a_bad_document_is_named_or_dropped(sample, options, message):
     with pytest.raises(dl.DataError, match=f"pack failed on input 1 of lane 0.*{message}"):
         batches(data)
     assert column(batches(data.skip_errors()), "input_ids")[0].count(5) == 2
+
+
+def test_the_first_documents_decide_which_fields_go_along():
+    documents = [{"input_ids": [1] * (3 + (n >= 256)), "box": [0] * 4} for n in range(300)]
+    assert list(packed(documents, 8)) == ["input_ids", "position_ids", "segment_ids"]
+    with pytest.raises(dl.DataError, match=r"'box' is as long as the tokens in some.*pad="):
+        packed(documents[256:] * 6 + documents, 8)

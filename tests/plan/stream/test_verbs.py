@@ -8,7 +8,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import from_generator, mix
-from dataloader.plan.stream import windows
+from dataloader.plan.stream import barren
 from tests.plan.stream.helpers import batches, column, keep, loading
 from tests.support import Numbers, Shards
 
@@ -160,13 +160,19 @@ BARREN = {
     "no tokens": Numbers(9).map(lambda _: {"input_ids": []}).pack(8).cycle(),
     "in a mix": mix({"a": Shards([9]), "b": Shards([9]).filter(nothing)}, [1, 1]),
     "after a mix": mix({"a": Shards([900])}, [1]).filter(nothing),
+    "after packing": Numbers(99)
+    .map(lambda s: {"input_ids": s["data"]})
+    .pack(1)
+    .filter(nothing)
+    .cycle()
+    .interleave(lanes=1),
     "a generator without end": from_generator(count).filter(nothing),
 }
 
 
 @pytest.mark.parametrize("name", BARREN)
 def test_a_stream_with_nothing_left_is_an_error(name, monkeypatch):
-    monkeypatch.setattr(windows, "BARREN_SAMPLES", 20_000)
+    monkeypatch.setattr(barren, "SAMPLES", 20_000)
     with pytest.raises(dl.DataError, match="no sample"):
         batches(BARREN[name], 4)
 
@@ -291,3 +297,29 @@ def test_map_batches_that_changes_the_rows_is_warned_of(workers):
     with pytest.warns(match=r"\.size and \.pad.*\.filter") as caught:
         batches(data, 4, workers=workers)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("source", [Numbers(2000), Shards([2000]).interleave(lanes=4)])
+def test_a_cycled_batch_has_no_sample_twice(source):
+    for batch in batches(
+        source.batch_by(lambda s: 1 + s["label"] % 9, 2048).cycle(), None, 60, shuffle=True
+    ):
+        assert len(set(batch["label"].tolist())) == batch.size
+
+
+def test_a_pool_that_fills_slowly_is_not_taken_for_an_empty_stream(monkeypatch):
+    monkeypatch.setattr(barren, "SAMPLES", 1000)
+    data = Shards([50]).map(lambda s: {"input_ids": [1]}).pack(64, split=False).filter(bool)
+    assert batches(data.cycle().interleave(lanes=1), 2, 1)[0]["input_ids"].all()
+
+
+def test_filter_and_mix_leave_columns_as_they_are():
+    class Ragged(Shards):
+        def next(self, count):
+            return {"ids": [np.arange(n % 3) for n in super().next(count)["label"]]}
+
+    for data in Ragged([9]).filter(bool), mix({"a": Ragged([9]), "b": Ragged([9])}, [1, 1]):
+        assert [len(ids) for ids in batches(data.interleave(lanes=1), 6, 1)[0]["ids"]] in (
+            [0, 1, 2] * 2,
+            [0, 0, 1, 1, 2, 2],
+        )
