@@ -130,6 +130,8 @@ class TableStrata(Strata):
             return None
         rows: Fields = self._table.next_packed(min(count, self._left))
         self._left -= count_of(rows)
+        if not self._left:  # its reader refers back to it, so it would wait for the collector
+            self._table._cursor = None
         return rows
 
     def _in_block(self) -> bool:

@@ -186,7 +186,10 @@ class Chooser:
             source.shuffled, (_, sizes) = True, stream_sizes(source)
         reading = self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes)
         if shuffle:  # its rows are all alike, so a count bounds the memory, and lanes can seek
-            window = pipeline.window or max(BLOCK, reading.nbytes // row)
+            # Most of the memory goes to the open strata, which hold a page of each column.
+            window = pipeline.window or max(
+                BLOCK, reading.nbytes // row // (4 if reading.strata else 1)
+            )
             block = max(1, window // reading.mixed)
             reading = changed(reading, window=block * reading.mixed, block=block, nbytes=0)
         return source, reading, sizes

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from dataloader.data import fields
 from dataloader.data.failure import Failed, Failure
@@ -23,6 +24,7 @@ LIVE_HISTORY_BYTES = 1 << 30
 # Batches kept after use: a job that misses the sharing of one would cause the lane to be reread.
 USED, USED_BYTES = 256, 8 << 20
 FULL_HISTORIES = 8  # more lanes than this divide so many between them
+LARGE_BYTES = 32 << 20
 SPARE_READERS = 4
 FAR = 64  # batches; a reader that is further behind a mark is not worth bringing up to it
 
@@ -35,7 +37,7 @@ class Window:
     stop: int
     samples: Samples
     nbytes: int
-    mark: Any  # the chain's, before it
+    mark: tuple[int, Any]  # where it started before any trimming, and the chain's mark there
     taken: int = 0
 
     def part(self, start: int, stop: int) -> Samples:
@@ -83,7 +85,9 @@ class Reader:
         samples = chain.next(stop - self.have if start <= self.have else 0)
         self.ended = samples is None
         if samples is not None and (count := fields.count(samples)):
-            window = Window(self.have, self.have + count, samples, fields.weigh(samples), mark)
+            window = Window(
+                self.have, self.have + count, samples, fields.weigh(samples), (self.have, mark)
+            )
             self._windows.append(window)
             self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
 
@@ -100,11 +104,23 @@ class Reader:
             self._nbytes -= self._windows.popleft().nbytes
             nbytes = self._nbytes * max(1, self._lanes.count // FULL_HISTORIES)
 
+    def _trim(self, start: int) -> None:
+        """Keep only the end of a large window that is nearly used up. It may be a lane's last."""
+        if not self._windows or (window := self._windows[0]).nbytes <= LARGE_BYTES:
+            return
+        kept = (count := window.stop - window.start) // 8 + self._size
+        if 2 * kept < count and start >= window.stop - kept // 2 and window.taken >= count - kept:
+            window.samples = fields.join([window.samples], np.arange(count - kept, count))
+            window.start, window.taken = window.stop - kept, window.taken - (count - kept)
+            self._nbytes -= window.nbytes - (nbytes := window.nbytes * kept // count)
+            window.nbytes = nbytes
+
     def read(self, start: int, stop: int) -> list[Samples]:
         self.advance(start, stop)
         if self.failure and self.have < stop:
             raise Failed(self.failure)
         self._evict(start)
+        self._trim(start)
         parts = []
         for window in reversed(self._windows):
             if window.stop <= start:
@@ -121,7 +137,7 @@ class Reader:
         for window in reversed(self._windows):
             if starts and starts[-1][0] <= samples.start:
                 break
-            starts.append((window.start, window.mark))
+            starts.append(window.mark)
         reached = self._chain.source.reached
         for have, state in starts:
             if served := [at for at, sample in enumerate(samples) if have <= sample < stop]:

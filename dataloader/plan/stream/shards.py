@@ -52,6 +52,7 @@ class Shard:
         self.size = None if stream.sizes is None else int(stream.sizes[number])
         self.passed, self._state = passed, (offset, state)
         self._dataset: Any = None
+        self._next: Any = None
         self._owned: Sequence[Any] = ()
         self._offset = 0  # where the dataset really is
         self._ended = self._has_state = False
@@ -82,6 +83,8 @@ class Shard:
     def read(self, start: int, stop: int) -> list[Samples]:
         """Claimed samples. There are fewer if a shard of unknown size ends among them."""
         parts: list[Samples] = []
+        if self._ended:
+            return parts
         try:
             if self._dataset is None:
                 self._open()
@@ -99,11 +102,13 @@ class Shard:
             limit = self._stream.max_shards, self._stream.scope
             self._ended, text = True, failure.message.partition("\n")[0]
             self._stream.witness.notices.append(Notice.of("shard", text, *limit))
+        if self._ended or self._offset == self.size:  # an open shard may hold megabytes
+            self._dataset, self._next, self._has_state = None, None, False
         return parts
 
     def weigh(self, samples: Samples) -> int:
         """A record counts without its file's path, so that the order is the same wherever that is."""
-        if is_encoded(self._dataset):
+        if self._encoded:
             return sum(RECORD_BYTES + fields.weigh(record[-1]) for record in samples)
         return fields.weigh(samples)
 
@@ -111,6 +116,7 @@ class Shard:
         self._doing = "open"
         self._dataset, self._owned = self._stream.fresh()
         self._next, self._built_in = undecoded(self._dataset), is_built_in(self._dataset)
+        self._encoded = is_encoded(self._dataset)
         self._call("open", self._dataset.open, self._number)
         offset, state = self._state
         if state is not None:
@@ -125,7 +131,7 @@ class Shard:
             if (count := fields.count(samples)) > asked:
                 raise ValueError(f"next({asked}) returned {count} samples; return at most {asked}")
             if count:
-                parts.append(samples if is_encoded(self._dataset) else fields.detach(samples))
+                parts.append(samples if self._encoded else fields.detach(samples))
             self._offset += count
             self._ended = count == 0
         return parts
