@@ -58,7 +58,7 @@ def _read(data: Any, epochs: int, seed: int) -> Iterator[tuple[Any, Any]]:
 def accuracy() -> Iterator[str]:
     digits = dl.datasets.MNIST(Path(os.environ["DATALOADER_CORPUS"], "mnist"), train=False)
     whole = digits.next(np.random.default_rng(0).permutation(digits.size()))
-    pixels, labels = whole["data"].reshape(-1, 784), whole["label"].astype(np.int64)
+    pixels, labels = np.uint8(whole["data"].reshape(-1, 784) * 255), whole["label"].astype(np.int64)
     test, by_class = (pixels[TRAINED:], labels[TRAINED:]), labels[:TRAINED].argsort(kind="stable")
     # The format, how often each row is repeated, the memory, the epochs and the seeds.
     cases = [

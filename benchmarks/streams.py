@@ -1,4 +1,4 @@
-"""`python -m benchmarks.streams`: what streams cost to resume, share and scale, and their padding."""
+"""`python -m benchmarks.streams`: resuming, sharing, scaling, padding and shuffling streams."""
 
 import io
 import json
@@ -143,7 +143,8 @@ def waiting() -> Iterator[str]:
         for batch_size in 8, 64:
             with dl.Loader(data.filter(slow), batch_size, workers=32) as loader:
                 rate = throughput(([batch["length"]] for batch in loader), 20)
-            yield f"32 workers wait in a filter, {name}, batch {batch_size}: {rate / (32 * 0.5 / 0.01):.1%} of linear"
+            share = rate / (32 * 0.5 / 0.01)
+            yield f"32 workers wait in a filter, {name}, batch {batch_size}: {share:.1%} of linear"
 
 
 def padding() -> Iterator[str]:
@@ -180,7 +181,8 @@ def shards() -> Iterator[str]:
         data = dl.datasets.WebDataset(folder).filter(bool).cycle()
         with dl.Loader(data, 32, shuffle=True, workers=2) as loader:
             next(iter(loader))
-            yield f"100,000 tars, from listing to the first batch: {time.perf_counter() - began:.1f} s"
+            seconds = time.perf_counter() - began
+            yield f"100,000 tars, from listing to the first batch: {seconds:.1f} s"
 
 
 def _packed(texts: Any) -> Any:
@@ -207,7 +209,8 @@ def document() -> Iterator[str]:
             _packed(dl.datasets.JSONL(folder, scan=False)), 8, shuffle=True, workers=2
         ) as loader:
             count = sum(np.count_nonzero(batch["segment_ids"]) for batch in loader)
-    yield f"A document of {len(whole) * 90 / 1e6:.0f} MB: {count:,} tokens in {time.perf_counter() - began:.0f} s"
+    seconds = time.perf_counter() - began
+    yield f"A document of {len(whole) * 90 / 1e6:.0f} MB: {count:,} tokens in {seconds:.0f} s"
 
 
 CHECKS: dict[str, Callable[[], Iterator[str]]] = {

@@ -86,7 +86,8 @@ def _mixing(reading: Reading, spec: Spec) -> str:
     if not spec.lanes.recounted:
         mixed = min(mixed, spec.batch_size)
     parts = "equal parts" if reading.strata else "shards"
-    return f"Shuffle: a typical batch draws from {mixed} of the {reading.shards} {parts} of {reading.name}."
+    whole = f"the {reading.shards} {parts} of {reading.name}"
+    return f"Shuffle: a typical batch draws from {mixed} of {whole}."
 
 
 def _named(sights: Iterable[Sight], reading: str) -> list[Sight]:

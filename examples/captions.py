@@ -94,7 +94,7 @@ def serving(files: dict[str, bytes], fetched: list[tuple[str, int]]) -> Iterator
 
 
 def run(url: str, steps: int, states: list[Any] | None = None) -> tuple[list[dl.Batch], list[Any]]:
-    """The batches of all ranks in order, and their states. In a real job, each rank is a process."""
+    """The batches of all ranks in order, and their states. A real job has a process for each."""
     ranks, ends = [], []
     for rank in range(RANKS):
         options: dict[str, Any] = {"rank": rank, "world_size": RANKS, "workers": 1, "prefetch": 2}

@@ -7,7 +7,7 @@ where it came from. Only the shuffled order is taken from the library, through `
 import random
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import islice, product
+from itertools import chain, cycle, islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ import pytest
 import dataloader as dl
 from tests.support import Shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has no shard_size")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(must read all|do not divide|no multiple|no marks)"
+)
 EPOCHS = 2
 
 
@@ -91,6 +93,43 @@ class Stream:
         return Shards(self.shards, self.sized).interleave(lanes=self.lanes)
 
 
+def copies(label):
+    return [label] * (label % 3)
+
+
+@dataclass
+class Recounted(Stream):
+    """Each sample comes 0 to 2 times, and then those that end in 5 are left out."""
+
+    @property
+    def size(self):
+        return sum(map(len, self.dealt()))
+
+    def dealt(self):
+        return [[x for n in lane for x in copies(n) if x % 10 != 5] for lane in super().dealt()]
+
+    def build(self):
+        data = super().build().flat_map(lambda s: [{"label": x} for x in copies(s["label"])])
+        return data.filter(lambda sample: sample["label"] % 10 != 5)
+
+
+@dataclass
+class Cycled:
+    """Each lane has the next lane's shards in its next pass. An epoch is `size` samples."""
+
+    inner: Stream
+    size: int
+
+    def samples(self, batch_size, epoch):
+        dealt, count = self.inner.dealt(), self.inner.lanes
+        lanes = [chain.from_iterable(cycle(dealt[n:] + dealt[:n])) for n in range(count)]
+        whole = (x for lane in cycle(lanes) for x in islice(lane, batch_size))
+        return list(islice(whole, epoch * self.size, (epoch + 1) * self.size))
+
+    def build(self):
+        return self.inner.build().cycle(self.size)
+
+
 @dataclass
 class Drawn(dl.Sampler):
     draws: int
@@ -117,7 +156,7 @@ class Seen(NamedTuple):
 
 @dataclass
 class Job:
-    source: Plain | Mixed | Stream
+    source: Plain | Mixed | Stream | Cycled
     batch_size: int
     world_size: int = 1
     last_batch: str = "keep"
@@ -135,6 +174,8 @@ class Job:
         if isinstance(self.source, Stream):
             lead = -epoch * self.length % self.batch_size if self.repeat else 0
             return [Row(None, sample) for sample in self.source.samples(self.batch_size, lead)]
+        if isinstance(self.source, Cycled):
+            return [Row(None, sample) for sample in self.source.samples(self.batch_size, epoch)]
         order = range(self.length)
         if self.shuffle:
             order = dl.RandomSampler(self.length, seed=0).indices(epoch).tolist()
@@ -228,7 +269,7 @@ def compare_and_resume(job, draw):
     positions = [job.position(state) for state in states]
     assert positions == [(epoch, done) for _, epoch, done in job.steps()], job
     other = replace(job, world_size=draw.randint(1, 3))
-    if not isinstance(job.source, Stream):
+    if not isinstance(job.source, Stream | Cycled):
         other.batch_size = draw.randint(2, 7)
     if states:
         compare(other, draw.choice(states))
@@ -241,10 +282,13 @@ def draw_source(kind, draw):
     def mixed(*sources):
         return Mixed([*sources], [draw.randint(1, 3) for _ in sources], draw.randint(8, 22))
 
-    if kind == "stream":
+    if kind == "cycled":
+        return Cycled(draw_source(draw.choice(["stream", "recounted"]), draw), draw.randint(8, 22))
+    if kind in ("stream", "recounted"):
         shards = [draw.choice([0, 1, 4, 7, 10]) for _ in range(draw.randint(0, 4))]
         shards.insert(draw.randint(0, len(shards)), draw.randint(6, 12))
-        return Stream(shards, draw.randint(1, len(shards)), sized=draw.random() < 0.5)
+        lanes, sized = draw.randint(1, len(shards)), draw.random() < 0.5
+        return Stream(shards, lanes, sized) if kind == "stream" else Recounted(shards, lanes, False)
     if kind == "mix":
         return mixed(*map(plain, range(0, 100 * draw.randint(2, 3), 100)))
     if kind == "nested":
@@ -269,7 +313,9 @@ def draw_job(kind, ending, failures, order, draw):
         ],
     }[failures]
     job.failing = frozenset(failing)
-    if kind == "stream":  # a lane with no good sample is a case of its own, below
+    if kind == "cycled" and job.failing >= {x for lane in job.source.inner.dealt() for x in lane}:
+        job.failing = frozenset()
+    if isinstance(job.source, Stream):  # a lane with no good sample is a case of its own, below
         job.failing -= {lane[0] for lane in job.source.dealt() if lane and {*lane} <= job.failing}
     return job
 
@@ -277,6 +323,8 @@ def draw_job(kind, ending, failures, order, draw):
 ORDERS = {
     "random": ["plain", "shuffled", "sampler"],
     "stream": ["plain"],
+    "recounted": ["plain"],
+    "cycled": ["plain"],
     "mix": ["plain", "shuffled", "sampler"],
     "nested": ["plain", "shuffled", "sampler"],
 }
@@ -291,7 +339,7 @@ COMBINATIONS = [
 
 @pytest.mark.parametrize("features", COMBINATIONS, ids="-".join)
 def test_batches_states_and_resuming(features):
-    for number in range(3 if features[0] == "stream" else 1):
+    for number in range(3 if len(ORDERS[features[0]]) == 1 else 1):
         draw = random.Random(f"{features} {number}")
         compare_and_resume(draw_job(*features, draw), draw)
 

@@ -12,6 +12,7 @@ Cases draw only with `random` and `integers`, whose values numpy keeps from vers
 import hashlib
 import json
 import random
+import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -21,13 +22,15 @@ import numpy as np
 import pytest
 
 import dataloader as dl
-from dataloader.datasets import CSV, JSONL, Arrays, Hive, Tokens, from_generator, mix
-from dataloader.samplers import BucketSampler, WeightedSampler
+from dataloader.datasets import CSV, JSONL, Arrays, Hive, Text, Tokens, from_generator, mix
+from dataloader.samplers import BucketSampler, BudgetSampler, WeightedSampler
 from dataloader.transforms import Normalize, Pad
 from tests.support import Numbers, Shards, digest, noisy
 
 RECORD = Path(__file__).parent / "fixtures/release-digests.json"
-pytestmark = pytest.mark.filterwarnings("ignore:.*has no shard_size")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(must read all|do not divide|no multiple|no marks)"
+)
 
 
 def uniform(*shape):
@@ -323,6 +326,57 @@ CASES = {
     "jsonl padded": case(text(JSONL, then=padded), 5, world_size=2, **SHUFFLE),
     "jsonl mapped": case(text(JSONL, then=lambda data: data.map(summed)), 5, steps=32),
 }
+
+
+def odd(sample):
+    return sample["label"] % 2
+
+
+def document(sample):
+    return {"input_ids": [sample["label"]] * int(dl.rng().integers(1, 9))}
+
+
+def lines(kind, **options):
+    return lambda folder: kind(str(folder / "long/*/rows.jsonl"), **options)
+
+
+def label(fields):
+    return {"label": np.asarray(fields["id"])}
+
+
+PACKED = Shards(LONG).filter(odd).map(document)
+# These were recorded with states of version 2. With code of their own in the lanes, their marks
+# are good for one version of Python only.
+CASES |= {
+    "filtered": case(Numbers(5000).filter(odd), 64, **SHUFFLE),
+    "packed": case(PACKED.pack(16, eos=1), 4, world_size=2, **SHUFFLE),
+    "packed whole": case(PACKED.pack(16, split=False).interleave(lanes=2), 4, **SHUFFLE),
+    "batched by length": case(Shards(LONG).batch_by(lambda s: s["label"] % 7, 50), None, **SHUFFLE),
+    "budget": case(arrays(), None, sampler=BudgetSampler(np.arange(53) % 9, 20), world_size=2),
+    "cycled": case(Shards(UNEVEN).cycle(96), 4, world_size=2, **SHUFFLE),
+    "mixed streams": case(
+        mix(
+            {"a": PACKED.pack(8), "b": Numbers(90).map(document).pack(8)},
+            [3, 1],
+            changes={99: [1, 1]},
+        ),
+        4,
+        steps=90,
+        **SHUFFLE,
+    ),
+    "table resident": case(hive("long", lambda data: data.map_batches(label)), 50, **SHUFFLE),
+    "table in strata": case(
+        hive("long", lambda d: d.map_batches(label).interleave(memory=99_000)), 50, **SHUFFLE
+    ),
+    "table packed": case(
+        hive("long", lambda data: data.pack(8, "ids").cycle(), columns=["ids"]),
+        4,
+        steps=90,
+        **SHUFFLE,
+    ),
+    "lines": case(lines(Text), 50, **SHUFFLE),
+    "json lines": case(lines(JSONL, scan=False, columns=["id", "word"]), 50, **SHUFFLE),
+}
 # Over 1,500 batches each, so that workers get to make many batches in one task.
 LONG_CASES = {
     "long arrays": case(arrays(2300).map(Normalize(0.5, 0.25, scale=1 / 255)), 3, **SHUFFLE),
@@ -376,12 +430,14 @@ def read(case, folder, workers=0, start=None):
 
 
 def check(case, recorded, folder, workers=0):
-    """A shuffled table has had a better order since, and keeps the first for a state that had it."""
-    tabular = recorded["state"]["pipeline"]["dataset"] in ("Hive", "CSV", "JSONL")
+    """A shuffled table has its first order only after a state of version 1."""
+    first = recorded["state"]["version"] == 1
+    tabular = first and recorded["state"]["pipeline"]["dataset"] in ("Hive", "CSV", "JSONL")
     start = recorded["state"] | {"epoch": 0, "samples": 0}
     ranks, state, _ = read(case, folder, workers, tabular and case.options.get("shuffle") and start)
     assert combined(ranks) == recorded["digest"]
-    assert {key: state[key] for key in recorded["state"]} == recorded["state"] | {"version": 2}
+    keys = "epoch", "samples", "pipeline", "skipped"
+    assert [state[key] for key in keys] == [recorded["state"][key] for key in keys]
     assert (
         combined(resume(case, folder, json.loads(json.dumps(state)), case.other))
         == recorded["resized"]
@@ -458,6 +514,9 @@ def test_batches_and_states_are_the_releases(name, folder, record):
     assert check(CASES[name], record[name], folder)
 
 
+@pytest.mark.filterwarnings(
+    f"{'error' if sys.version_info < (3, 12) else 'ignore'}:.*is read again"
+)
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_the_releases_states_resume(name, folder, record):
     case, recorded = ALL_CASES[name], record[name]

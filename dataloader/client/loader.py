@@ -336,7 +336,7 @@ class Loader:
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
     ) -> None:
-        """Go on from any rank's state, or from a list of all theirs, which spares a stream rereading.
+        """Go on from any rank's state, or from a list of all theirs. A stream then rereads less.
 
         Unless `strict` is False, the pipeline must be the same.
         """

@@ -40,7 +40,8 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     ):
         advice.append(
             f"size={spec.size} is no multiple of the {step} samples in a step, so later epochs' "
-            f"batches come from other lanes, which are then read twice. Use size={-(-spec.size // step) * step}"
+            f"batches come from other lanes, which are then read twice. "
+            f"Use size={-(-spec.size // step) * step}"
         )
     for text in advice:
         warnings.warn(text, stacklevel=6)

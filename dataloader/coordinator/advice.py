@@ -101,8 +101,9 @@ def _verdict(
         and stages[0].name == f"{spec.name}.next"
     ):
         return (
-            f"{waited}; {heaviest}, which only {_workers(lanes.count)} can share, so more would not "
-            "help; give the stream more shards or lanes, or move work from next to .map or .flat_map"
+            f"{waited}; {heaviest}, which only {_workers(lanes.count)} can share, so more would "
+            "not help; give the stream more shards or lanes, or move work from next to .map or "
+            ".flat_map"
         )
     if recent.idle > IDLE:
         why = _why_idle(spec, workers, clients)

@@ -1,7 +1,7 @@
 """Packing documents into rows of one length.
 
 In a lane, documents and then rows are compact: narrow integers, and a flag for each token in place
-of positions and segments. That is a fifth of the bytes. `Unfold` writes the rest, as late as it can.
+of positions and segments. That is a fifth of the bytes. `Unfold` writes the rest at the end.
 """
 
 from bisect import bisect_left, insort
@@ -130,7 +130,7 @@ class Packer:
         return self._padded(tokens, places, np.array(used))
 
     def _padded(self, tokens: Fields, places: Indices, used: Indices) -> Fields:
-        """Rows that have the tokens at those places. Each is padded after so many as it has `used`."""
+        """Rows that have the tokens at those places. Each is padded beyond what it has `used`."""
         rows = {}
         for name, values in tokens.items():
             filler, rest = 0 if name == FLAGS else self._filler(name), values.shape[1:]

@@ -157,7 +157,7 @@ def _reads_our_way(kind: type) -> bool:
 
 
 def has_state(dataset: Any) -> bool:
-    """Whether it can say where its open shard stands. Ours knows nothing of a subclass's reading."""
+    """Whether it can say where its open shard stands. Ours cannot, for a subclass that reads."""
     if not all(
         callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict")
     ):

@@ -18,6 +18,7 @@ from dataloader.data.dataset import RandomDataset, origin
 from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
+from dataloader.data.streams import Rearranged
 from dataloader.data.timing import Stopwatch
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
@@ -60,23 +61,7 @@ class PipelineMaker(Maker):
             self._stages, self._sparse = chains[0].per_batch, chains[0].sparse
         else:
             self._read = index_reader(pipeline.source, frozen.settings.threads)
-        source, recounted = (
-            origin(pipeline.source) if spec.layouts[1:] else pipeline.source,
-            pipeline.recounted,
-        )
-        self._random = any(stage.random for stage in self._stages)
-        self._random |= not spec.lanes and not (source.thread_safe or is_rowwise(source))
-        parts = source, *(stage.function for stage in self._stages)
-        # What a lane's stages have made is looked at run by run, to see whether it is all alike.
-        self._rowwise = all(map(is_rowwise, parts[recounted:]))
-        skips = spec.max_skipped is not None and (
-            not recounted or any(s is not UNFOLD for s in self._stages)
-        )
-        self._fuses = self._rowwise and not (skips or spec.live or spec.grouped)
-        # Unfolded rows are new. Otherwise a stage or the trainer might change a reader's own samples.
-        unfolds = any(stage is UNFOLD for stage in self._stages)
-        self._recounted = recounted
-        self._copies = not unfolds and (bool(self._stages) or not self._rowwise or recounted)
+        self._choose_ways(pipeline)
         self._failing: Order | None = None  # the last that could not be made in one pass
         self._form: list[Any] | None = None  # of the last batch, if it was all arrays
         self._recounting = [stage.name for stage in self._stages if stage.verb == "map_batches"]
@@ -86,6 +71,23 @@ class PipelineMaker(Maker):
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
+
+    def _choose_ways(self, pipeline: Pipeline) -> None:
+        """Work out what can be spared: seeding, a pass for each batch, and copies."""
+        spec, stages, source = self.spec, self._stages, pipeline.source
+        source = source.inner if isinstance(source, Rearranged) else source
+        self._random = any(stage.random for stage in stages)
+        self._random |= not spec.lanes and not (source.thread_safe or is_rowwise(source))
+        # What a lane's stages have made is looked at run by run, to see whether it is all alike.
+        self._recounted = recounted = pipeline.recounted
+        self._rowwise = recounted or is_rowwise(source)
+        self._rowwise &= all(is_rowwise(stage.function) for stage in stages)
+        may_fail = not recounted or any(stage is not UNFOLD for stage in stages)
+        skips = may_fail and spec.max_skipped is not None
+        self._fuses = self._rowwise and not (skips or spec.live or spec.grouped)
+        # A stage or the trainer might change a reader's own samples. Unfolded rows are new.
+        exposed = bool(stages) or not self._rowwise or recounted
+        self._copies = exposed and not any(stage is UNFOLD for stage in stages)
 
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)

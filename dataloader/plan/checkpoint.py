@@ -69,7 +69,8 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
         ):
             raise ConfigError(
                 "these states are not from one step of one job: they are at sample "
-                f"{state.samples} of epoch {state.epoch}, and {other.samples} of epoch {other.epoch}"
+                f"{state.samples} of epoch {state.epoch}, "
+                f"and {other.samples} of epoch {other.epoch}"
             )
     # A state from before there was a choice of layouts does not say how its stream was read.
     layout = int(spec.first_identity is not None and "reading" not in state.pipeline)

@@ -222,7 +222,7 @@ def _told(source: Any, reading: Reading) -> str:
 
 
 def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
-    """Not if the user has thought about it; nor for packed text, whose batches hold few documents."""
+    """Not if the user has chosen a layout, nor for packed text: a batch holds few documents."""
     chosen = any(each.lanes or each.window or each.memory for each in pipeline.walk())
     if chosen or pipeline.packs:
         return
@@ -230,8 +230,8 @@ def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
         mixed, shards = reading.shards_in_a_batch, reading.shards
         if not reading.strata and mixed < min(shards, WELL_MIXED) and reading.groups > 1:
             log.warning(
-                "shuffle=True is only local for %s: a batch draws from %d of its %d shards. That is "
-                "enough if they were written in random order. If not, have fewer lanes mix more, as "
-                'with .interleave(lanes=%d, memory="1GiB")',
+                "shuffle=True is only local for %s: a batch draws from %d of its %d shards. "
+                "That is enough if they were written in random order. If not, have fewer lanes mix "
+                'more, as with .interleave(lanes=%d, memory="1GiB")',
                 *(reading.name, mixed, shards, max(1, min(shards // WELL_MIXED, WELL_MIXED))),
             )

@@ -49,7 +49,7 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Where one of a lane's windows starts. Reading can go on from there, without what came before."""
+    """Where one of a lane's windows starts. Reading can go on from there."""
 
     epoch: Count
     lane: Count

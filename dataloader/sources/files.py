@@ -13,9 +13,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
-import numpy as np
-
-from dataloader.data.streams import EncodedStream, is_built_in
 from dataloader.errors import ConfigError, require
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -52,32 +49,6 @@ def _matches(pattern: str) -> list[str]:
         where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
         raise ConfigError(f"no file matches {pattern!r}{where}; check the path")
     return sorted(matches)
-
-
-class Files(EncodedStream):
-    """A stream with one shard for each of its `paths`."""
-
-    def __init__(self, paths: Paths) -> None:
-        self.paths = expand(paths)
-        self.shards = len(self.paths)
-        self.cheap_to_keep_open = codec_of(self.paths[0]) in (None, "gzip")  # others take megabytes
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Each shard is read by a copy. An array is mapped, where a list would be built anew."""
-        keep = isinstance(self.paths, _PathArray) or not is_built_in(self)  # a subclass may edit it
-        return super().__getstate__() | {"paths": self.paths if keep else _PathArray(self.paths)}
-
-
-class _PathArray(Sequence[str]):
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._array = np.array([os.fsencode(path) for path in paths])
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def __getitem__(self, at: Any) -> Any:
-        found = self._array[at]
-        return list(map(os.fsdecode, found)) if isinstance(at, slice) else os.fsdecode(found)
 
 
 def open_binary(path: str) -> BinaryIO:

@@ -19,7 +19,8 @@ from dataloader.data.streams import EncodedStream, Strata
 from dataloader.errors import ConfigError, DataError
 from dataloader.plan.shuffle import permute
 from dataloader.sources import files
-from dataloader.sources.files import Files, Paths
+from dataloader.sources.files import Paths
+from dataloader.sources.sharded import Files
 
 CHUNK = 64 << 10  # bytes read at a time
 BLOCK = 256 << 10  # bytes of a stratum that are read together
@@ -178,7 +179,7 @@ class JSONLines(Lines):
 
 
 class LineStrata(Strata, EncodedStream):
-    """Equal ranges of all the files' bytes. A place is a count of blocks, and a byte in the next."""
+    """Equal ranges of all the files' bytes. A place is a count of blocks, and then a byte."""
 
     inner: Lines
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from dataloader.data.batch import Fields
 from dataloader.errors import ConfigError, DataError, whole
-from dataloader.sources.files import Files, Paths, expand, open_lightly
+from dataloader.sources.files import Paths, expand, open_lightly
+from dataloader.sources.sharded import Files
 
 log = logging.getLogger("dataloader")
 KEY = "__key__"
@@ -161,5 +162,6 @@ class _Header(tarfile.TarInfo):
             if kind == "EmptyHeaderError" and getattr(tar, "zeros_end", None) == at:
                 raise
             raise ValueError(
-                f"{error} at byte {cls.start + at} of the archive. It is cut off, damaged or not a tar file"
+                f"{error} at byte {cls.start + at} of the archive. "
+                "It is cut off, damaged or not a tar file"
             ) from error

@@ -1,4 +1,4 @@
-"""The marks that a plan has heard of. They are a cache: without one, a lane is read from its start."""
+"""The marks that a plan has heard of. Without one, a lane is read from its start."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping

@@ -23,7 +23,7 @@ MIN_WINDOW = 8
 
 
 class Mixed(Source):
-    """`open_source` makes a source's lane. With `batch_size`, its samples go straight to batches."""
+    """`open_source` makes a source's lane. With `batch_size`, no stage follows in the lane."""
 
     def __init__(
         self,

@@ -43,8 +43,9 @@ class SameFields(Windows):
         self._names = self._names or list(window)
         if missing := [name for name in self._names if name not in window]:
             message = (
-                f"pack failed: field {missing[0]!r} is as long as the tokens in some documents only. "
-                "Remove it with .map(f); or name it in pad={...}, which makes the others bad samples"
+                f"pack failed: field {missing[0]!r} is as long as the tokens in some documents "
+                "only. Remove it with .map(f); or name it in pad={...}, which makes the others bad "
+                "samples"
             )
             raise Failed(Failure(printable(message), stage="pack"))
         return {name: window[name] for name in self._names}

@@ -68,8 +68,8 @@ class Shard:
             except Exception as error:  # a mark is only a cache
                 self._has_state = False
                 text = (
-                    f"{self._reading.name}.state_dict() cannot be saved, so resuming reads its open "
-                    f"shards from their start. Return plain data and numpy arrays ({error!r})"
+                    f"{self._reading.name}.state_dict() cannot be saved, so resuming reads its "
+                    f"open shards from their start. Return plain data and numpy arrays ({error!r})"
                 )
                 self._stream.witness.notices.append(Notice.of("warning", text))
         return self._number, self.passed, *self._state
@@ -107,7 +107,7 @@ class Shard:
         return parts
 
     def weigh(self, samples: Samples) -> int:
-        """A record counts without its file's path, so that the order is the same wherever that is."""
+        """A record counts without its file's path, which must not decide the order."""
         if self._encoded:
             return sum(RECORD_BYTES + fields.weigh(record[-1]) for record in samples)
         return fields.weigh(samples)
