@@ -56,7 +56,7 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
         reading = ", ".join([f"{spec.name}.next", *in_lanes])
         for number in numbers:
             if number != following:
-                position = {"epoch": 0, "samples": number * spec.batch_size}
+                position = {"epoch": 0, "samples": number * spec.batch_size, "marks": ""}
                 loader.load_state_dict(loader.state_dict() | position)
                 batches = iter(loader)
             tracing.SIGHTS.clear()

@@ -217,6 +217,8 @@ def _find(name: str) -> Any:
         try:
             return registry.find(name)
         except ConfigError as error:
+            if name in VERBS:
+                raise ConfigError(f'{name} is a verb: write verb = "{name}"') from error
             raise ConfigError(
                 f'{error}. For your own code, write "module:attribute", or list the module that '
                 "registers it in imports"

@@ -61,7 +61,8 @@ def prepare(root: Path) -> None:
             file.write("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
         code = inspect.getsource(module).split("\n\n")
         pq.write_table(pa.table({"text": code}), root / f"code/{number}.parquet")
-        (root / f"books/{number}.txt").write_text("\n\n".join(texts), "utf-8")
+        for part in range(4):
+            (root / f"books/{number}-{part}.txt").write_text("\n\n".join(texts[part::4]), "utf-8")
     for name in "language_model.py", "language_model.toml":
         shutil.copy(Path(__file__).with_name(name), root)
 

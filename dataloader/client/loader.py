@@ -207,7 +207,11 @@ class Loader:
         It may be interrupted anywhere and called again: nothing counts until that cursor is set.
         """
         feed = self._start()
-        cursor, number, parcel = self._due(feed, cursor)
+        try:
+            cursor, number, parcel = self._due(feed, cursor)
+        except DataError:
+            self._skips.hear(feed.notices)  # what was skipped may be the cause
+            raise
         if feed.notices:
             feed.clock.skipped += self._skips.hear(feed.notices)
         if parcel is None:

@@ -9,6 +9,8 @@ from dataloader.plan.checkpoint import stale_lanes
 from dataloader.plan.shares import Steps
 from dataloader.plan.spec import Spec
 
+NEAR = 8  # batches; a mark that is no further behind is good enough
+
 
 def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     """`cursor` is where the loader starts."""
@@ -18,12 +20,16 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     if lanes.live and world > 1:
         raise ConfigError(f"ranks can share the live source {name} only through dl.serve")
     if not lanes.sized and world > 1:
-        why = "is filtered or packed" if lanes.recounted else "has no shard_size()"
-        how = "End it with .cycle(size)" if lanes.recounted else "Add one"
-        advice.append(
-            f"{name} {why}, so every rank must read all of it. {how}, or read it once with "
-            "dl.serve and dl.connect"
-        )
+        if lanes.recounted:
+            advice.append(
+                f"the stages of {name} change its count of samples, so every rank must read all of "
+                "it. Read it once with dl.serve and dl.connect; or for training, add .cycle(size)"
+            )
+        else:
+            advice.append(
+                f"{name} has no shard_size(), so every rank must read all of it. Add one, or read "
+                "it once with dl.serve and dl.connect"
+            )
     if lanes.endless and lanes.count % world:
         how = f"Set .interleave(lanes={-(-lanes.count // world) * world})"
         if cursor.position(steps) != (0, 0):
@@ -54,7 +60,7 @@ def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     position, apart = cursor.position(steps), math.gcd(lanes.count, steps.world_size)
     first = position.epoch * (spec.size or 0) * lanes.endless + position.samples
     own = range((first // spec.batch_size + steps.rank) % apart, lanes.count, apart)
-    if stale := stale_lanes(spec, position, cursor.marks, own):
+    if stale := stale_lanes(spec, position, cursor.marks, own, NEAR * spec.batch_size):
         warnings.warn(
             f"this state has no marks for {len(stale)} of this rank's lanes, so they are read "
             "again. Load this rank's own state, or a list of all the ranks' states",

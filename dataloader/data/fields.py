@@ -366,11 +366,16 @@ def concatenated(parts: Sequence[Any]) -> Fields:
     }
 
 
+def join_sparse(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
+    """Like `join`, but parts whose fields differ become a list."""
+    names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
+    return join(parts if len(names) == 1 else [split(part) for part in parts], rows)
+
+
 def scattered(parts: Sequence[Any], places: Indices) -> Samples:
     """The samples of all parts, each at its place. If their fields differ, they become a list."""
     if not alike(parts):
-        names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
-        return join(parts if len(names) == 1 else [split(part) for part in parts], places.argsort())
+        return join_sparse(parts, places.argsort())
     result = {name: np.empty((len(places), *a.shape[1:]), a.dtype) for name, a in parts[0].items()}
     for part in parts:
         here, places = places[: (rows := count(part))], places[rows:]

@@ -131,6 +131,24 @@ class Stage:
         """Whether the function is a `Transform` with one of the traits listed there."""
         return isinstance(self.function, Transform) and getattr(self.function, trait)
 
+    def on_sparse(self, samples: Samples, as_rows: bool) -> Samples:
+        """For samples whose fields may differ, which are stacked with None for what they lack.
+
+        With `as_rows`, each sample is afterwards as it was, but for what the stage has rewritten.
+        """
+        filled = fields.with_nulls(samples) if self.stacks else samples
+        rows = isinstance(samples, list) and all(isinstance(each, dict) for each in samples)
+        if not (as_rows and rows and self.stacks and self.keeps_rows):
+            return self(filled)
+        try:
+            columns = fields.stack(filled)
+        except Exception as error:
+            raise StageFailure(self.name) from error
+        result: Any = self(columns)
+        new = {name: each for name, each in result.items() if not _is_same(each, columns.get(name))}
+        made = fields.split(new) or [{}] * len(samples)
+        return [{**row, **more} for row, more in zip(fields.split(samples), made, strict=True)]
+
     def __call__(self, samples: Samples) -> Samples:
         done: list[Any] = []
         try:
@@ -155,6 +173,12 @@ class Stage:
 _LEVELS = ("samples", "fields")
 
 
+def _is_same(column: Any, before: Any) -> bool:
+    if isinstance(column, dict) and isinstance(before, dict):
+        return all(_is_same(inner, before.get(name)) for name, inner in column.items())
+    return column is before
+
+
 def is_rowwise(part: Any) -> bool:
     """Whether a dataset or function says so. A user's subclass must say so again."""
     if getattr(part, "rowwise", False) is not True:
@@ -176,9 +200,13 @@ def apply(
 ) -> Samples:
     """If `sparse`, samples need not all have the same fields."""
     moved = False  # whether a stage may have reordered or dropped samples
-    for stage in stages:
+    for at, stage in enumerate(stages, start=1):
         try:
-            samples = stage(fields.with_nulls(samples) if sparse and stage.stacks else samples)
+            if sparse and stage.stacks and (filled := fields.with_nulls(samples)) is not samples:
+                as_rows = not all(later.stacks for later in stages[at:])
+                samples = stage.on_sparse(samples if as_rows else filled, as_rows)
+            else:
+                samples = stage(samples)
         except StageFailure as failure:
             failure.row = None if moved else failure.row
             raise

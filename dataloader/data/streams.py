@@ -21,6 +21,7 @@ class FileStream(StreamDataset):
     """A built-in reader of files. It ends, and is quick enough to fill a large shuffle window."""
 
     cheap_to_keep_open = False
+    most_samples: int | None = None  # if that is known, and its size is not
 
     def in_strata(self, count: int) -> "Strata | None":
         """The same samples as about `count` equal parts, if the files let one seek."""

@@ -36,7 +36,10 @@ class Schedule:
         given = {0: _checked(names, weights)}
         for key, changed in (changes or {}).items():
             position = int(key) if isinstance(key, str) and key.isdecimal() else key  # from TOML
-            given[whole("each position in changes", position)] = _checked(names, changed)
+            try:
+                given[whole("a position", position)] = _checked(names, changed)
+            except ConfigError as error:
+                raise ConfigError(f"changes[{key!r}]: {error}") from None
         self.steps: Steps = []
         for start, each in sorted(given.items()):
             if not self.steps or _shares(each) != _shares(self.steps[-1][1]):

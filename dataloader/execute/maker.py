@@ -159,7 +159,9 @@ class PipelineMaker(Maker):
         else:
             pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
         carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
-        rows = LaneRows(self._readers, cut, pieces, carried, self._copies, self.spec.grouped)
+        rows = LaneRows(
+            self._readers, cut, pieces, carried, self._copies, self.spec.grouped, self._sparse
+        )
         self.note("", None)
         return rows
 

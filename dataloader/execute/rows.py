@@ -94,6 +94,7 @@ class LaneRows:
         carried: Sequence[Samples | None],
         copies: bool,
         grouped: bool,
+        sparse: bool,
     ) -> None:
         self._readers, self._cut, self._last, self._copies = readers, cut, pieces[-1], copies
         parts = []
@@ -104,6 +105,7 @@ class LaneRows:
         if carried:
             parts = [fields.unpack(part, lists=False) for part in parts]
         self._parts, self._grouped = parts, grouped
+        self._join = fields.join_sparse if sparse else fields.join
         self.count = sum(map(fields.count, parts))
         if self.count != sum(piece.stop - piece.start for piece in pieces):
             message = "a stream was shorter on a second reading; set repeatable = False on it"
@@ -116,7 +118,7 @@ class LaneRows:
     @cached_property
     def _samples(self) -> Samples:
         try:
-            return fields.join(self._parts)
+            return self._join(self._parts)
         except ValueError as error:
             raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
 

@@ -83,6 +83,8 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
     try:
         _check_weights(spec, state, marks)
         if changed:
+            # How a source is read follows from much else, and would only bury the cause.
+            changed = [key for key in changed if not key.endswith("reading")] or changed
             listing = "; ".join(f"{k} was {then.get(k)!r} and is {now.get(k)!r}" for k in changed)
             raise ConfigError(f"this state is from another pipeline: {listing}")
     except ConfigError as error:
@@ -154,7 +156,7 @@ def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
 
 
 def stale_lanes(
-    spec: Spec, position: Position, marks: Mapping[int, Mark], lanes: Iterable[int]
+    spec: Spec, position: Position, marks: Mapping[int, Mark], lanes: Iterable[int], slack: int = 0
 ) -> list[int]:
     """Those that were begun, and have no mark at the position. A finite stream's is not known."""
     count, size = spec.layouts[0].count, spec.batch_size
@@ -163,7 +165,8 @@ def stale_lanes(
     return [
         lane
         for lane, offset in offsets.items()
-        if offset and (lane not in marks or (spec.endless and marks[lane].until < offset))
+        if offset > slack
+        and (lane not in marks or (spec.endless and marks[lane].until < offset - slack))
     ]
 
 

@@ -12,7 +12,7 @@ import msgspec
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import RandomDataset, fingerprint_of, is_stream, origin, unwrap
 from dataloader.data.pipeline import Mixture, Pipeline
-from dataloader.data.streams import Strata
+from dataloader.data.streams import Strata, is_built_in
 from dataloader.data.weights import Schedule
 from dataloader.errors import ConfigError, whole
 from dataloader.plan.samplers import (
@@ -174,6 +174,7 @@ def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spe
         current = identity | _first_facts(lanes)
     if shuffle and not lanes.live:
         _warn_if_local(given, lanes)
+    _warn_if_few(pipeline, lanes)
     changes: dict[str, Any] = {"size": layout.size, "identity": current, "layouts": (lanes,)}
     if layout.first:
         first = msgspec.structs.replace(layout.first, stamp=lanes.stamp)
@@ -234,4 +235,16 @@ def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
                 "That is enough if they were written in random order. If not, have fewer lanes mix "
                 'more, as with .interleave(lanes=%d, memory="1GiB")',
                 *(reading.name, mixed, shards, max(1, min(shards // WELL_MIXED, WELL_MIXED))),
+            )
+
+
+def _warn_if_few(pipeline: Pipeline, lanes: Lanes) -> None:
+    """Every lane of an endless stream needs a document at once, even if that is another's too."""
+    for leaf, reading in zip(pipeline.leaves(), lanes.readings, strict=True):
+        count = leaf.source.most_samples if is_built_in(leaf.source) else reading.size
+        if lanes.endless and pipeline.packs and count and count < lanes.count:
+            log.warning(
+                "%s has %d documents for %d lanes, so several lanes give the same rows at about "
+                "the same time. Cut it into more documents, or set .interleave(lanes=%d)",
+                *(reading.name, count, lanes.count, count),
             )

@@ -114,7 +114,9 @@ class DecodeJSON:
             if not isinstance(row, dict):
                 raise ValueError(f"{data[:40]!r} is not an object")
         except (ValueError, RecursionError) as error:
-            why = f"{error.msg} (column {error.pos + 1})" if hasattr(error, "pos") else error  # type: ignore[union-attr]
+            why = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                why = f"{error.msg.removesuffix(' at')} (column {error.pos + 1})"
             form = "Each line must be one whole JSON object, in UTF-8"
             raise ValueError(f"{place_of(record)}: {why}. {form}") from None
         return row if self.columns is None else {name: row.get(name) for name in self.columns}
@@ -153,6 +155,7 @@ class Text(Lines):
             raise ConfigError(f'by must be "line" or "file", got {by!r}')
         super().__init__(paths)
         self._whole = by == "file"
+        self.most_samples = self.shards if self._whole else None
         self._decoder = DecodeText(self._whole)
 
     def fingerprint(self) -> str:
@@ -176,6 +179,9 @@ class JSONLines(Lines):
     def _lines(self, path: str, start: int, stop: float, number: int) -> Iterator[Line]:
         lines = read_lines(path, start, stop, number)
         return (line for line in lines if line[3].removeprefix(codecs.BOM_UTF8).lstrip())
+
+
+JSONLines.__name__ = "JSONL"  # as its user knows it
 
 
 class LineStrata(Strata, EncodedStream):

@@ -97,14 +97,16 @@ class DecodeMembers:
         return f"{record[0]}, sample {record[1][KEY]!r}"
 
     def __call__(self, record: tuple[str, Fields]) -> Fields:
-        path, sample = record[0], dict(record[1])
+        sample = dict(record[1])
         for extension, data in record[1].items() if self.enabled else ():
             if decoder := DECODERS.get(extension.rpartition(".")[2]):
                 try:
                     sample[extension] = decoder(data)
                 except Exception as error:
                     member = f"{sample[KEY]}.{extension}"
-                    raise ValueError(f"cannot decode {member!r} in {path!r}: {error}") from error
+                    raise ValueError(
+                        f"{self.place(record)}: cannot decode {member!r}: {error}"
+                    ) from error
         return sample
 
 

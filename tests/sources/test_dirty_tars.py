@@ -31,7 +31,7 @@ def shard(numbers, bad=()):
 def test_a_bad_member_is_a_bad_sample_and_missing_keys_are_null(tmp_path, workers, caplog):
     (tmp_path / "a.tar").write_bytes(shard(range(8), bad=[5]))
     data = WebDataset(tmp_path, decode=True)
-    with pytest.raises(dl.DataError, match=r"'5\.json' in '.*a\.tar'"):
+    with pytest.raises(dl.DataError, match=r"a\.tar, sample '5': cannot decode '5\.json'"):
         batches(data, 4, workers=workers)
     first, second = batches(data.map_batches(dict).skip_errors(), 4, workers=workers)
     assert first["json"]["odd"] == [None, True, None, True]
@@ -56,7 +56,7 @@ def test_damaged_shards_end_at_the_damage(tmp_path, workers, verbs, caplog):
     assert caplog.text.count("skipped the rest of a shard") == 2
     with pytest.raises(dl.DataError, match=r"2 shards are damaged.*max_shards=1"):
         batches(data.skip_errors(max_shards=1), 8, workers=workers)
-    with pytest.raises(dl.DataError, match=r"cannot read '.*[bc]\.tar'"):
+    with pytest.raises(dl.DataError, match=r"cannot read '.*[bc]\.tar'.*max_shards="):
         batches(data.skip_errors(), 8, workers=workers)
 
 

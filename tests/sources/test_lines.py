@@ -164,3 +164,37 @@ def test_a_long_scan_names_the_way_out(tmp_path, monkeypatch, caplog):
     JSONL(tmp_path)
     assert "reads every byte" in caplog.text
     assert "scan=False" in caplog.text
+
+
+@pytest.mark.parametrize("lanes", [1, 64])
+def test_a_row_keeps_its_own_keys_through_a_built_in_transform(tmp_path, lanes):
+    rows = [
+        {"text": "a" * (1 + n % 3), "n": n} | ({"spam": {"x": 1}} if n % 50 == 0 else {})
+        for n in range(203)
+    ]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = JSONL(tmp_path, scan=False).map(dl.transforms.Tokenize(lambda text: list(text.encode())))
+    pad = dl.transforms.Pad("input_ids")
+    for keep, count in (lambda row: "spam" not in row, 198), (bool, 203):
+        assert (
+            len(values(batches(data.filter(keep).map(pad).interleave(lanes=lanes), 8), "n"))
+            == count
+        )
+    assert sum(values(batches(data.map(lambda row: {"n": "spam" in row}), 8), "n")) == 5
+    assert len(values(batches(data.map_batches(dict).filter(bool).map(pad), 8), "n")) == 203
+
+
+def test_what_was_skipped_is_told_when_nothing_is_left(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("never tokenized\n")
+    data = Text(tmp_path).pack(8).skip_errors(1).interleave(lanes=1)
+    with pytest.raises(dl.DataError, match="no sample"):
+        batches(data)
+    assert "no field 'input_ids'" in caplog.text
+    with pytest.raises(dl.DataError, match=r"no sample.*no field 'input_ids'"):
+        batches(data.cycle())
+
+
+def test_fewer_books_than_lanes_are_warned_of(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("a book")
+    dl.Loader(Text(tmp_path, by="file").pack(8).cycle()).state_dict()
+    assert "1 documents for 64 lanes" in caplog.text

@@ -20,7 +20,7 @@ class Patience:
     cycled: bool
     first: bool  # the inputs are the source's own samples
 
-    def check(self, inputs: int) -> None:
+    def check(self, inputs: int, last_drop: str = "") -> None:
         """Called while nothing has come of so many `inputs`. Raises `Failed` if nothing will."""
         source = self.source
         long = source.seen >= SAMPLES or source.passes > PASSES * self.lanes
@@ -28,4 +28,6 @@ class Patience:
             message = nothing_left(self.label, source.seen)
             if not self.cycled:
                 message += ". A stream that has a size() is read to its end"
+            if last_drop:
+                message += f". The last that was skipped: {last_drop}"
             raise Failed(Failure(message, stage=self.label))

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from dataloader.data import fields
 from dataloader.data.batch import Indices
 from dataloader.data.blame import skippable
@@ -55,7 +57,7 @@ class Shard:
         self._next: Any = None
         self._owned: Sequence[Any] = ()
         self._offset = 0  # where the dataset really is
-        self._ended = self._has_state = False
+        self._ended = self._has_state = self._built_in = False
 
     @property
     def ended(self) -> bool:
@@ -97,7 +99,12 @@ class Shard:
             self._check_size()
         except Exception as error:
             failure = Failure.of(error, f"{self._reading.name}.{self._doing}", self._where())
-            if not self._stream.max_shards or self.size is not None or not skippable(error):
+            if self.size is not None or not skippable(error):
+                raise Failed(failure) from error
+            if not self._stream.max_shards:
+                if self._built_in:
+                    hint = ". To end such shards at the damage, add .skip_errors(max_shards=...)\n"
+                    failure = replace(failure, message=failure.message.replace("\n", hint, 1))
                 raise Failed(failure) from error
             limit = self._stream.max_shards, self._stream.scope
             self._ended, text = True, failure.message.partition("\n")[0]

@@ -31,7 +31,7 @@ class Stages:
     sparse: bool  # samples need not all have the same fields
     place: Callable[[Any], str] | None  # names an input, where the source can
     while_barren: (
-        Callable[[int], None] | None
+        Callable[[int, str], None] | None
     )  # told the inputs, as long as nothing has come of them
 
 
@@ -45,7 +45,7 @@ class Staged(Windows):
         self._packs = how.stages[0].verb == "pack"
         self._inputs_at_once = PACKED_WINDOW if self._packs else WINDOW
         self._taken = self._dropped = 0
-        self._kept = False
+        self._kept, self._last_drop = False, ""
 
     def mark(self) -> Any:
         return self._slices.mark(), self._taken, self._dropped, self._kept
@@ -69,7 +69,7 @@ class Staged(Windows):
         self._taken += count
         self._kept = self._kept or fields.count(samples) > 0
         if not self._kept and self._how.while_barren:
-            self._how.while_barren(self._taken)
+            self._how.while_barren(self._taken, self._last_drop)
         return samples
 
     def _run(self) -> Samples:
@@ -116,11 +116,9 @@ class Staged(Windows):
         return results, origins and [origins[row] for row in rows]
 
     def _all(self, stage: Stage, samples: Samples, origins: Origins) -> tuple[Samples, Origins]:
-        if self._how.sparse and stage.stacks:
-            samples = fields.with_nulls(samples)
         while True:
             try:
-                result = stage(samples)
+                result = self._call(stage, samples)
             except StageFailure as error:
                 failure = error  # handled outside, or it would be in every later traceback
             else:
@@ -140,10 +138,16 @@ class Staged(Windows):
                 origins and [origins[r] for r in good],
             )
 
+    def _call(self, stage: Stage, samples: Samples) -> Samples:
+        if not self._how.sparse:
+            return stage(samples)
+        stages = self._how.stages  # only `pack` has no use for each sample's own fields
+        return stage.on_sparse(samples, not (stages[-1].verb == "pack" and stage in stages[-2:]))
+
     def _passes(self, stage: Stage, samples: Samples, row: int, origins: Origins) -> bool:
         """Whether the stage takes this sample by itself. If not, it is dropped."""
         try:
-            stage(fields.take(samples, np.array([row])))
+            self._call(stage, fields.take(samples, np.array([row])))
         except StageFailure as failure:
             self._drop(stage, failure.__cause__ or failure, origins and origins[row])
             return False
@@ -160,6 +164,7 @@ class Staged(Windows):
                     self._how.place(record),
                     int(record["index"]) if isinstance(record, dict) else None,
                 )
+        where = "a sample" if where in str(error) else where
         failure, share = Failure.of(error, stage.name, where, index), self._how.max_skipped
         if share is None or not skippable(error):
             raise Failed(failure) from error
@@ -172,6 +177,7 @@ class Staged(Windows):
                 f"skip_errors(max_share={share:g}) allows of {inputs}. The last: {line}"
             )
             raise Failed(Failure(message, stage=failure.stage)) from error
+        self._last_drop = line
         self._witness.notices.append(Notice.of("sample", line))
 
     def _window(self) -> str:
