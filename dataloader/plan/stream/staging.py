@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -141,8 +142,9 @@ class Staged(Windows):
     def _call(self, stage: Stage, samples: Samples) -> Samples:
         if not self._how.sparse:
             return stage(samples)
-        stages = self._how.stages  # only `pack` has no use for each sample's own fields
-        return stage.on_sparse(samples, not (stages[-1].verb == "pack" and stage in stages[-2:]))
+        # These two have no use for each sample's own fields.
+        following = (after.verb for each, after in pairwise(self._how.stages) if each is stage)
+        return stage.on_sparse(samples, next(following, "") not in ("pack", "map_batches"))
 
     def _passes(self, stage: Stage, samples: Samples, row: int, origins: Origins) -> bool:
         """Whether the stage takes this sample by itself. If not, it is dropped."""
