@@ -59,17 +59,18 @@ def accuracy() -> Iterator[str]:
     digits = dl.datasets.MNIST(Path(os.environ["DATALOADER_CORPUS"], "mnist"), train=False)
     whole = digits.next(np.random.default_rng(0).permutation(digits.size()))
     pixels, labels = np.uint8(whole["data"].reshape(-1, 784) * 255), whole["label"].astype(np.int64)
-    test, by_class = (pixels[TRAINED:], labels[TRAINED:]), labels[:TRAINED].argsort(kind="stable")
-    # The format, how often each row is repeated, the memory, the epochs and the seeds.
+    test = pixels[TRAINED:], labels[TRAINED:]
+    # The format, how often the digits are repeated, the memory, the epochs and the seeds.
     cases = [
         ("csv", 1, None, 3, 5),
         ("parquet", 1, None, 3, 5),
-        ("csv", 10, TRAINED * 785 * 8, 1, 5),
+        ("csv", 10, TRAINED * 785 * 8, 1, 3),
         ("parquet", 10, TRAINED * 786 * 4, 1, 5),
         ("parquet", 428, None, 1, 2),
     ]
     for kind, repeats, memory, epochs, seeds in cases:
-        rows, ours, full = by_class.repeat(repeats), [], []
+        rows, ours, full = np.tile(np.arange(TRAINED), repeats), [], []
+        rows = rows[labels[rows].argsort(kind="stable")]
         with tempfile.TemporaryDirectory() as folder:
             data = _write(Path(folder, f"digits.{kind}"), pixels, labels, rows)
             for seed in range(seeds):

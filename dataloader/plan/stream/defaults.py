@@ -23,6 +23,7 @@ MIN_WINDOW, WINDOW_BATCHES = 1024, 8
 LANES, MIN_INPUTS = 64, 2048
 BLOCK = 32
 SHUFFLED = 1 << 16  # the most samples of files that the lanes' windows hold together
+UNBOUNDED = 1 << 62
 OPEN_SHARDS, MAX_MIXED = 64, 16  # in all lanes together, and in one
 LIGHT_SHARDS, LIGHT_BLOCK = 512, 8  # the same where an open one costs little, and its blocks
 STRATA = 8  # for each lane
@@ -128,11 +129,11 @@ class Chooser:
 
     def resolve(self, pipeline: Pipeline, turn: int, shuffle: bool, seed: int) -> Pipeline:
         """Lanes take `turn` samples at a time. A mix's sources get what it has and they lack."""
-        memory, mixture = pipeline.memory or MEMORY // self.sharers, pipeline.source
+        memory, mixture = self._memory(pipeline), pipeline.source
         if not isinstance(mixture, Mixture):
-            source, reading, sizes = self._read(pipeline, memory, turn, shuffle, seed)
+            source, reading = self._read(pipeline, turn, shuffle, seed)
             self.readings.append(reading)
-            self.sizes.append(sizes)
+            self.sizes.append(stream_sizes(source)[1] if reading.groups else None)
             return replace(pipeline, source=source, memory=memory)
         resolved = {}
         for name, inner in mixture.pipelines.items():
@@ -150,86 +151,72 @@ class Chooser:
             )
         return replace(pipeline, source=replace(mixture, pipelines=resolved), memory=memory)
 
-    def _read(
-        self, pipeline: Pipeline, memory: int, turn: int, shuffle: bool, seed: int
-    ) -> tuple[Any, Reading, Indices | None]:
+    def _read(self, pipeline: Pipeline, turn: int, shuffle: bool, seed: int) -> tuple[Any, Reading]:
+        """The dataset in the form in which it is read, and how."""
         source, name = pipeline.source, type(origin(pipeline.source)).__name__
-        indexed = Reading(name, seed, shuffle, turn, 0, sized=True, skips=True)
+        indexed = Reading(name, seed, shuffle, turn, MIN_WINDOW, sized=True, skips=True)
         if isinstance(source, RandomDataset):
-            return source, changed(indexed, size=_size(source), window=MIN_WINDOW), None
-        if not (isinstance(source, PackedStream) and is_built_in(source)):
-            if is_built_in(source) and (strata := source.in_strata(self._strata(shuffle))):
-                source, strata.shuffled = strata, shuffle
-            size, sizes = stream_sizes(source)
-            return (
-                source,
-                self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes),
-                sizes,
-            )
-        size, sizes = stream_sizes(source)
-        assert size is not None
-        if (nbytes := size * (row := source.row_bytes())) <= memory:
+            return source, changed(indexed, size=_size(source))
+        if is_built_in(source) and isinstance(source, PackedStream):
+            return self._table(pipeline, indexed)
+        if is_built_in(source) and (
+            strata := source.in_strata(self.lanes * (STRATA if shuffle else 1))
+        ):
+            source, strata.shuffled = strata, shuffle
+        return source, self._in_shards(pipeline, source, shuffle, seed)
+
+    def _table(self, pipeline: Pipeline, indexed: Reading) -> tuple[Any, Reading]:
+        table, memory, turn = pipeline.source, self._memory(pipeline), indexed.block
+        size, sizes, row = table.size(), stream_sizes(table)[1], table.row_bytes()
+        if (nbytes := size * row) <= memory:
             if not self.recounted:
                 self.lanes = pipeline.lanes or max(1, min(self.lanes, size // MIN_INPUTS))
             rows = min(RESIDENT_WINDOW, memory // (8 * self.lanes)) // row
             window = -(-max(BLOCK, min(rows, size // self.lanes)) // turn) * turn
-            return (
-                source.resident(nbytes),
-                changed(indexed, window=window, size=size, resident=nbytes),
-                None,
+            return table.resident(nbytes), changed(
+                indexed, window=window, size=size, resident=nbytes
             )
-        if shuffle and sizes.max() * row <= MAX_STRATIFIED:
+        if indexed.shuffled and sizes.max() * row <= MAX_STRATIFIED:
             # An open stratum holds megabytes, so many lanes share a few, or have two each.
-            source = source.in_strata(
-                self.lanes * 2 if self.packs else STRATA * min(self.lanes, PLAIN_LANES)
-            )
-            source.shuffled, (_, sizes) = True, stream_sizes(source)
-        reading = self._in_shards(pipeline, source, memory, shuffle, seed, size, sizes)
-        if shuffle:  # its rows are all alike, so a count bounds the memory, and lanes can seek
-            # Most of the memory goes to the open strata, which hold a page of each column.
-            window = pipeline.window or max(
-                BLOCK, reading.nbytes // row // (4 if reading.strata else 1)
-            )
-            block = max(1, window // reading.mixed)
-            reading = changed(reading, window=block * reading.mixed, block=block, nbytes=0)
-        return source, reading, sizes
+            count = 2 * self.lanes if self.packs else STRATA * min(self.lanes, PLAIN_LANES)
+            table = table.in_strata(count)
+            table.shuffled = True
+        reading = self._in_shards(pipeline, table, indexed.shuffled, indexed.seed)
+        if not indexed.shuffled:
+            return table, reading
+        # Its rows are all alike, so a count bounds the memory, and lanes can seek. Most of the
+        # memory goes to the open strata, which hold a page of each column.
+        rows = reading.nbytes // row // (4 if reading.strata else 1)
+        block = max(1, (pipeline.window or max(BLOCK, rows)) // reading.mixed)
+        return table, changed(reading, window=block * reading.mixed, block=block, nbytes=0)
 
-    def _strata(self, shuffle: bool) -> int:
-        return self.lanes * (STRATA if shuffle else 1)
+    def _memory(self, pipeline: Pipeline) -> int:
+        return pipeline.memory or MEMORY // self.sharers
 
-    def _in_shards(
-        self,
-        pipeline: Pipeline,
-        source: Any,
-        memory: int,
-        shuffle: bool,
-        seed: int,
-        size: int | None,
-        sizes: Indices | None,
-    ) -> Reading:
+    def _in_shards(self, pipeline: Pipeline, source: Any, shuffle: bool, seed: int) -> Reading:
+        size, sizes = stream_sizes(source)
         reading = _shards(source, seed, shuffle, sizes is not None)
         # A `size()` that may cut the stream short applies to all its shards together.
         cut = self.recounted and size is not None and (sizes is None or size < sizes.sum())
         groups = 1 if cut and not reading.live else self._groups(pipeline, reading)
         sharing = self.lanes // groups if self.recounted else 1
-        reading = changed(reading, groups=groups, window=BLOCK * sharing)
+        # The window before may still be in use. A shared one is held by several workers.
+        nbytes = max(1, self._memory(pipeline) // (2 * groups * min(sharing, 8)))
+        reading = changed(reading, groups=groups, window=BLOCK * sharing, nbytes=nbytes)
         if cut:
             reading = changed(reading, size=(size or 0) // groups, mixed=PLAIN_LANES, ends=True)
-        # The window before may still be in use. A shared one is held by several workers.
-        nbytes = max(1, memory // (2 * groups * min(sharing, 8)))
         if not shuffle:
-            return changed(reading, nbytes=nbytes)
+            return reading
         window = SHUFFLED // groups if is_built_in(source) else max(MIN_WINDOW, reading.window)
-        if pipeline.memory:
-            window = 1 << 62
-        light = is_built_in(source) and source.cheap_to_keep_open
-        mixed = min(MAX_MIXED, max(2, (LIGHT_SHARDS if light else OPEN_SHARDS) // groups))
-        if light and not reading.strata:
-            reading = changed(reading, block=LIGHT_BLOCK)
-        mixed = -(-reading.shards // groups) if reading.strata else mixed
-        # Even a small window should have a block from each.
-        reading = changed(reading, block=max(1, min(reading.block, nbytes // (mixed << 10))))
-        return changed(reading, window=pipeline.window or window, nbytes=nbytes, mixed=mixed)
+        window = pipeline.window or (UNBOUNDED if pipeline.memory else window)
+        if reading.strata:
+            mixed, block = -(-reading.shards // groups), BLOCK
+        else:
+            light = is_built_in(source) and source.cheap_to_keep_open
+            opened, block = (LIGHT_SHARDS, LIGHT_BLOCK) if light else (OPEN_SHARDS, BLOCK)
+            mixed = min(MAX_MIXED, max(2, opened // groups))
+        block = max(1, min(block, nbytes // (mixed << 10)))  # even a small window has one of each
+        return changed(reading, window=window, mixed=mixed, block=block)
 
     def _groups(self, pipeline: Pipeline, reading: Reading) -> int:
         shards = max(1, reading.shards)
