@@ -19,17 +19,17 @@ Encode = Callable[[list[str]], list[Any]]
 
 
 @contender(OURS, module="dataloader", workloads=BOTH)
-def built_in(work: Documents, workers: int, memory: str | None = None) -> Run:
+def built_in(work: Documents, workers: int, copies: int = 1) -> Run:
     import dataloader as dl
 
     def source(name: str) -> Any:
         if work.tokenized:
-            return dl.datasets.Hive(work.files(name))
+            return dl.datasets.Hive(work.files(name) * copies)
         texts = dl.datasets.JSONL(work.files(name), scan=False)
         return texts.map(dl.transforms.Tokenize(tokenizer_json()))
 
     sources = {name: source(name).pack(work.length, eos=EOS) for name in WEIGHTS}
-    data = dl.datasets.mix(sources, WEIGHTS).interleave(memory=memory)
+    data = dl.datasets.mix(sources, WEIGHTS)
     with dl.Loader(data, work.batch_size, shuffle=True, workers=workers) as loader:
         for batch in loader:
             yield list(batch.values())
@@ -37,7 +37,8 @@ def built_in(work: Documents, workers: int, memory: str | None = None) -> Run:
 
 @contender("dataloader, too large to keep in memory", module="dataloader", workloads=["ids"])
 def streamed(work: Documents, workers: int) -> Run:
-    return built_in(work, workers, memory="128MB")
+    """With each file listed 16 times, the tables have 2.3 GB, and are decoded in every pass."""
+    return built_in(work, workers, copies=16)
 
 
 def _encoder(threads: int) -> Encode:

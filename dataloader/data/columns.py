@@ -11,6 +11,8 @@ import numpy as np
 
 from dataloader.data.batch import Array, Fields, Indices
 
+LONG_ROW = 128  # values; from there on, a call for each row costs less than an index for each value
+
 
 class Lists:
     """A list in each row: row i is `values[offsets[i]:offsets[i + 1]]`.
@@ -73,6 +75,9 @@ class Lists:
         starts = self.offsets.take(rows)
         lengths = self.offsets[1:].take(rows) - starts
         offsets = offsets_of(lengths)
+        if type(self.values) is np.ndarray and offsets[-1] > LONG_ROW * len(rows):
+            spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+            return Lists(np.concatenate([self.values[a:b] for a, b in spans]), offsets, self.flat)
         # A value's old place is its new one, plus how far its row has moved.
         places = np.repeat(starts - offsets[:-1], lengths)
         places += np.arange(len(places))

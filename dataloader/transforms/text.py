@@ -107,7 +107,7 @@ def _fetch(name: str) -> str:
 
 @lru_cache(maxsize=8)
 def _encoder(json: str) -> Encode:
-    """Texts are encoded one by one, which starts no threads: the workers are the parallelism."""
+    """Neither way starts threads in a worker: the workers are the parallelism."""
     tokenizer = require("tokenizers", "text").Tokenizer.from_str(json)
     if hasattr(tokenizer, "compile"):  # from version 1.0
         tokenizer.padding = tokenizer.truncation = None
@@ -116,4 +116,4 @@ def _encoder(json: str) -> Encode:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     fast = tokenizer.encode_batch_fast  # the only call that computes no offsets
-    return lambda texts: [np.array(fast([text])[0].ids, np.int64) for text in texts]
+    return lambda texts: [np.array(each.ids, np.int64) for each in fast(texts)]
