@@ -68,7 +68,7 @@ class Costs:
             quick = eager = False
         # Where lanes work a window at a time, short runs would not make the work any more even.
         seconds = RUN_SECONDS * (2 if self._depth else 1)
-        run = min(MAX_QUICK_RUN if quick else MAX_RUN, int(seconds / (self.seconds or 1)))
+        run = int(min(MAX_QUICK_RUN if quick else MAX_RUN, seconds / (self.seconds or 1)))
         earned = 1 + client.spent // (SPENT_PER_EAGER_RUN if eager else SPENT_PER_RUN)
         # Neighbouring batches go to different affinities, and each of those should get a run.
         world_size = client.hello.world_size

@@ -154,7 +154,7 @@ def test_absurd_messages_leave_the_coordinator_sound(kind):
             check(coordinator, [])
             for _, message in instructions:
                 if isinstance(message, Sample):
-                    later.append(Sampled(message, source.sampler.indices()))
+                    later.append(Sampled(message, source.sampled(0)))
                 else:
                     m.decode(m.encode(message), "peer")
                     tasks += [message.task] if isinstance(message, m.Make | m.Read) else []
