@@ -58,8 +58,8 @@ def tar_of(name: str, rng: np.random.Generator) -> bytes:
                 "txt": b"some noise",
                 "json": json.dumps(about).encode(),
             }
-            if number % 200 == 7:  # each kind of member is bad somewhere
-                members[list(members)[rng.integers(3)]] = b"\xff\xfe not what it should be"
+            if number in (10, 11, 12):  # each kind of member is bad somewhere
+                members[list(members)[number % 3]] = b"\xff\xfe not what it should be"
             for extension, data in members.items():
                 info = tarfile.TarInfo(f"{name}/{number}.{extension}")
                 info.size = len(data)

@@ -238,7 +238,9 @@ class Loader:
     def _all_marks(self, cursor: Cursor, wait: bool) -> Mapping[int, Mark]:
         """Deliveries bring its own. The plan has other ranks', and knows which lanes have ended."""
         feed, spec = self._feed, self._spec
-        if not (feed and cursor.marks) or (spec.layouts[0].sized and self._steps.world_size == 1):
+        # Only where stages drop samples can a lane's end lie far beyond its last one.
+        ends_matter = bool(spec.lanes and spec.lanes.recounted and not spec.endless)
+        if not (feed and cursor.marks) or (self._steps.world_size == 1 and not ends_matter):
             return cursor.marks
         with self._lock if isinstance(feed, InlineFeed) else nullcontext():
             return latest(cursor.marks, feed.marks(Span(cursor.share, cursor.number), wait))
