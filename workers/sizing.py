@@ -56,9 +56,8 @@ class Sizer:
                 memory += private_memory(pid)
         passed = max(1e-3, now - self._then)
         cores = sum(seconds - self._used.get(pid, 0) for pid, seconds in used.items()) / passed
-        free = min(
-            (idle - self._idle) / passed, usable_cores() - cores
-        )  # a quota hides no idle core
+        # Under a CPU quota, cores may be idle that are not ours to use.
+        free = min((idle - self._idle) / passed, usable_cores() - cores)
         self._then, self._idle, self._used = now, idle, used
         return cores, free, memory
 

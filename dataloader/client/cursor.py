@@ -4,14 +4,13 @@ A move makes a new cursor, which replaces the old in one assignment. So whenever
 the loader stands either before a batch or after it.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-
-from msgspec.structs import replace
 
 from dataloader.client.queue import Answer, Wanted
 from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Position, Share, Steps
+from dataloader.plan.stream.marks import latest
 
 Due = tuple[int, Answer | None]  # the batch to give next; without an answer, the share has ended
 
@@ -68,23 +67,6 @@ class Cursor:
                 break
             (share, number), missing = steps.after(share, max(number, steps.end(share) or 0)), ()
         return wanted
-
-
-def latest(known: Mapping[int, Mark], marks: Iterable[Mark]) -> dict[int, Mark]:
-    """For each lane, the mark that is furthest on."""
-    found = dict(known)
-    for mark in marks:
-        old = found.get(mark.lane)
-        if old is None or (old.epoch, old.have, old.until) <= (mark.epoch, mark.have, mark.until):
-            found[mark.lane] = mark if old is None else _with_length(mark, old)
-        else:
-            found[mark.lane] = _with_length(old, mark)
-    return found
-
-
-def _with_length(mark: Mark, other: Mark) -> Mark:
-    known = other.length is not None and other.key == mark.key
-    return replace(mark, length=other.length) if known else mark
 
 
 def _upcoming(

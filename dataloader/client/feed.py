@@ -129,7 +129,7 @@ class ServiceFeed:
     def marks(self, step: Span, wait: bool) -> list[Mark]:
         """The latest that the coordinator has told for this step or an earlier one. It asks anew.
 
-        A service that gives no answer is not waited for.
+        With `wait`, a service that is connected gets `MARKS_WAIT` seconds to answer.
         """
         protocol, deadline = self.protocol, time.monotonic() + MARKS_WAIT * wait
         before = protocol.all_marks

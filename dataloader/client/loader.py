@@ -13,7 +13,7 @@ from typing import Any, Self
 import msgspec
 
 from dataloader.client import commands
-from dataloader.client.cursor import Cursor, Due, latest
+from dataloader.client.cursor import Cursor, Due
 from dataloader.client.devices import Device
 from dataloader.client.feed import ServiceFeed
 from dataloader.client.inline import InlineFeed
@@ -33,6 +33,7 @@ from dataloader.plan.orders import Mark
 from dataloader.plan.samplers import BatchSampler, Sampler
 from dataloader.plan.shares import LastBatch, Position, Span
 from dataloader.plan.spec import Spec
+from dataloader.plan.stream.marks import latest
 from dataloader.transport.address import Address
 from dataloader.transport.host import worker_count
 from dataloader.transport.parcels import Parcel
@@ -184,9 +185,7 @@ class Loader:
     def _fetch(self, feed: Feed, cursor: Cursor) -> Due:
         if isinstance(feed, InlineFeed):
             return feed.make(cursor, self._steps)
-        if not cursor.taken:
-            feed.protocol.moved |= feed.protocol.marks is not cursor.marks
-        feed.protocol.marks = cursor.marks
+        feed.protocol.stand_at(cursor.marks, jumped=not cursor.taken)
         if not cursor.missing and (answer := feed.get(cursor.share, cursor.number)):
             return cursor.number, answer
         return self._wait(feed, cursor)

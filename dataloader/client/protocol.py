@@ -38,8 +38,8 @@ class Protocol:
         self.broken = ""  # why this service cannot be used any more
         self.used = 0  # batches taken since credits were last renewed
         self.notices: deque[Notice] = deque()  # for the loader to take
-        self.marks: Mapping[int, Mark] = {}  # the loader keeps these up to date
-        self.moved = False  # the coordinator may not have those marks
+        self._marks: Mapping[int, Mark] = {}  # at the client's position
+        self._moved = False  # the coordinator may not have those
         self.all_marks: m.Marks | None = None  # the last answer to `ask_for_marks`
         self._level = 1  # credits out just after that
         self._coordinator: int | None = None
@@ -51,6 +51,11 @@ class Protocol:
     def room(self) -> int:
         """How many batches to want now."""
         return max(1, self._level - self.used)
+
+    def stand_at(self, marks: Mapping[int, Mark], jumped: bool) -> None:
+        """Unless the client has `jumped` to them, these marks came from the service's workers."""
+        self._moved |= jumped and marks is not self._marks
+        self._marks = marks
 
     def took(self) -> bool:
         """Count a batch that the trainer is given. True if it is time to renew credits."""
@@ -69,7 +74,7 @@ class Protocol:
             self.say_hello()
         elif ask:
             ask.timing = self.clock.lap(self._began if waiting else None)
-            ask.marks, self.moved = [*self.marks.values()] if self.moved else [], False
+            ask.marks, self._moved = [*self._marks.values()] if self._moved else [], False
             self._send(ask)
         if wanted and self.lengths:
             # The last epoch's is kept, because `peek` looks beyond an epoch's end and comes back.
@@ -79,7 +84,7 @@ class Protocol:
 
     def forget(self, batch: Span | None = None) -> None:
         """Give up one answer, or all. They are asked for again when next wanted."""
-        self.moved = True
+        self._moved = True
         if batch is None:
             self.queue.clear()
         elif self.queue.get(batch.share, batch.first):
@@ -89,8 +94,8 @@ class Protocol:
         if self.spec and not self.broken:
             credits, held = self.queue.summary()
             facts = {"credits": credits, "held": held, "signature": self.spec.signature}
-            self._send(msgspec.structs.replace(self.hello, **facts, marks=[*self.marks.values()]))
-            self._introduced, self.moved = True, False
+            self._send(msgspec.structs.replace(self.hello, **facts, marks=[*self._marks.values()]))
+            self._introduced, self._moved = True, False
 
     def ask_for_marks(self, step: Span) -> None:
         """Deliveries bring the marks of this rank's batches only."""

@@ -15,14 +15,13 @@ from dataloader.data.columns import PACKED, Lists
 from dataloader.data.context import empty
 
 Samples = list[Any] | Fields
-_ARRAYS = frozenset([np.ndarray])
+ARRAYS = frozenset([np.ndarray])
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _SEQUENCES = (list, *PACKED)
 _SIZED = frozenset([np.ndarray, *_SEQUENCES])
 _DICT_OR_NONE = dict, type(None)
-OBJECT_BYTES, UNKNOWN_BYTES = 48, 4096
-_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
 class Ragged(list[Any]):
@@ -93,7 +92,7 @@ def as_samples(result: Any) -> Samples:
 def as_columns(result: Any) -> Fields:
     """What a stage returned for a whole batch, with tensors and the like as arrays."""
     columns = as_fields(result)
-    if type(columns) is dict and _ARRAYS.issuperset(map(type, columns.values())):
+    if type(columns) is dict and ARRAYS.issuperset(map(type, columns.values())):
         return dict(columns)
     return map_leaves(_as_leaf, columns)
 
@@ -106,7 +105,7 @@ def _as_leaf(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "__array__") else value
 
 
-def _is_column(value: Any) -> bool:
+def is_column(value: Any) -> bool:
     return value.ndim > 0 if isinstance(value, np.ndarray) else isinstance(value, _SEQUENCES)
 
 
@@ -120,7 +119,7 @@ def count(samples: Samples) -> int:
             pass
         else:
             return length
-    lengths = {name: len(value) for name, value in leaves(samples) if _is_column(value)}
+    lengths = {name: len(value) for name, value in leaves(samples) if is_column(value)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"every field needs one row per sample, but the lengths are {lengths}")
     return next(iter(lengths.values()), 0)
@@ -128,18 +127,18 @@ def count(samples: Samples) -> int:
 
 def common_length(columns: Fields) -> int | None:
     """That of the columns, if there are any and they agree."""
-    lengths = {len(leaf) for _, leaf in leaves(columns) if _is_column(leaf)}
+    lengths = {len(leaf) for _, leaf in leaves(columns) if is_column(leaf)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def has_rows(columns: Fields, rows: int) -> bool:
     """Whether every field is a column of that length, so that they can be cut into batches."""
-    return all(_is_column(leaf) and len(leaf) == rows for _, leaf in leaves(columns))
+    return all(is_column(leaf) and len(leaf) == rows for _, leaf in leaves(columns))
 
 
 def unpack(samples: Samples, lists: bool = True) -> Samples:
     """Packed columns as users know them. Without `lists`, only blocks are taken apart."""
-    if isinstance(samples, list) or _ARRAYS.issuperset(map(type, samples.values())):
+    if isinstance(samples, list) or ARRAYS.issuperset(map(type, samples.values())):
         return samples
     columns = packed.without_blocks(samples)
     return map_leaves(_listed, columns) if lists else columns
@@ -157,7 +156,7 @@ def split(samples: Samples) -> list[Any]:
 
 
 def _row(fields: Fields, row: int) -> Fields:
-    return map_leaves(lambda leaf: leaf[row] if _is_column(leaf) else leaf, fields)
+    return map_leaves(lambda leaf: leaf[row] if is_column(leaf) else leaf, fields)
 
 
 def stack(samples: Samples) -> Fields:
@@ -258,7 +257,7 @@ def take(samples: Samples, rows: Indices | None = None) -> Samples:
             return stack_column(picked) if type(leaf) is Ragged else picked
         if isinstance(leaf, PACKED):
             return leaf.pick(np.arange(len(leaf)) if rows is None else rows)
-        if not _is_column(leaf):
+        if not is_column(leaf):
             return leaf
         if rows is not None:
             return gather(leaf, rows)
@@ -272,16 +271,13 @@ def take(samples: Samples, rows: Indices | None = None) -> Samples:
 def view(samples: Samples, start: int, stop: int) -> Samples:
     if isinstance(samples, list):
         return samples[start:stop]
-
-    if type(samples) is dict and _ARRAYS.issuperset(
-        map(type, samples.values())
-    ):  # usual, and quick
+    if type(samples) is dict and ARRAYS.issuperset(map(type, samples.values())):  # usual, and quick
         return {name: array[start:stop] if array.ndim else array for name, array in samples.items()}
 
     def cut(leaf: Any) -> Any:
         if type(leaf) is Ragged:
             return Ragged(leaf[start:stop])
-        return leaf[start:stop] if _is_column(leaf) else leaf
+        return leaf[start:stop] if is_column(leaf) else leaf
 
     return map_leaves(cut, samples)
 
@@ -293,7 +289,7 @@ def detach(samples: Samples) -> Samples:
     size = count(samples)
 
     def keep(leaf: Any) -> Any:
-        if not _is_column(leaf):
+        if not is_column(leaf):
             return stack_column([leaf] * size)
         return leaf if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else copied(leaf)
 
@@ -310,14 +306,14 @@ def unshare(samples: Samples) -> Samples:
 def copied(value: Any) -> Any:
     """Containers, arrays and tensors are copied. Other objects travel untouched."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return value
     if isinstance(value, np.ndarray):
         return np.array(value)
     if kind is bytearray:
         return value.copy()
     if kind is list or kind is tuple or kind is Ragged:
-        return kind(value if _ATOMS.issuperset(map(type, value)) else map(copied, value))
+        return kind(value if ATOMS.issuperset(map(type, value)) else map(copied, value))
     if isinstance(value, dict):
         clone = {} if kind is dict else copy.copy(value)
         for name, inner in value.items():
@@ -325,92 +321,3 @@ def copied(value: Any) -> Any:
         return clone
     torch = sys.modules.get("torch")
     return value.clone() if torch and isinstance(value, torch.Tensor) else value
-
-
-def join(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
-    """The samples of all parts; or only those `rows`, counted across them."""
-    if len(parts) == 1 and rows is None:
-        return parts[0]
-
-    def arrange(column: Any) -> Any:
-        return column if rows is None or not _is_column(column) else packed.pick(column, rows)
-
-    columns = [part for part in parts if not isinstance(part, list)]
-    if columns and len(columns) == len(parts):  # each is arranged while it is in the CPU's cache
-        return map_leaves(lambda *leaves: arrange(_join_columns(*leaves)), *columns)
-    return list(arrange([sample for part in parts for sample in split(part)]))
-
-
-def alike(parts: Sequence[Samples]) -> bool:
-    """Whether all are the same arrays, apart from their number of rows and their values."""
-
-    def form(part: Any) -> list[Any]:
-        return [(name, array.dtype, array.shape[1:], array.ndim) for name, array in part.items()]
-
-    if not all(
-        type(part) is dict and _ARRAYS.issuperset(map(type, part.values())) for part in parts
-    ):
-        return False
-    first = form(parts[0])
-    return all(ndim for *_, ndim in first) and all(form(part) == first for part in parts[1:])
-
-
-def concatenated(parts: Sequence[Any]) -> Fields:
-    """Parts that are `alike`, in the outgoing memory."""
-    rows = sum(map(count, parts))
-    return {
-        name: np.concatenate(
-            [part[name] for part in parts], out=empty((rows, *a.shape[1:]), a.dtype)
-        )
-        for name, a in parts[0].items()
-    }
-
-
-def join_sparse(parts: Sequence[Samples], rows: Indices | None = None) -> Samples:
-    """Like `join`, but parts whose fields differ become a list."""
-    names = {None if isinstance(p, list) else frozenset(n for n, _ in leaves(p)) for p in parts}
-    return join(parts if len(names) == 1 else [split(part) for part in parts], rows)
-
-
-def scattered(parts: Sequence[Any], places: Indices) -> Samples:
-    """The samples of all parts, each at its place. If their fields differ, they become a list."""
-    if not alike(parts):
-        return join_sparse(parts, places.argsort())
-    result = {name: np.empty((len(places), *a.shape[1:]), a.dtype) for name, a in parts[0].items()}
-    for part in parts:
-        here, places = places[: (rows := count(part))], places[rows:]
-        for name, array in part.items():
-            result[name][here] = array
-    return result
-
-
-def _join_columns(*columns: Any) -> Any:
-    if not _is_column(columns[0]):
-        return columns[0]
-    kinds = set(map(type, columns))
-    arrays = all(issubclass(kind, np.ndarray) for kind in kinds)
-    if Ragged in kinds or (arrays and len({column.shape[1:] for column in columns}) > 1):
-        return Ragged(itertools.chain(*columns))
-    return packed.concatenate(columns)
-
-
-def weigh(value: Any, looked_at: int = 1) -> int:
-    """Roughly how many bytes `value` holds. A list is judged by so many of its first items.
-
-    It decides where shuffle windows end, so it must not depend on the version of Python.
-    """
-    if type(value) is np.ndarray:
-        return value.nbytes
-    if isinstance(value, str | bytes):
-        return OBJECT_BYTES + len(value)
-    if isinstance(value, dict | tuple):
-        inner = value.values() if isinstance(value, dict) else value
-        return OBJECT_BYTES + sum(weigh(each, looked_at) for each in inner)
-    if isinstance(value, list):
-        first = value[:looked_at]
-        return len(value) * sum(weigh(each, looked_at) for each in first) // (len(first) or 1)
-    if type(value) is Lists:
-        return value.offsets.nbytes + weigh(value["values"], looked_at)
-    if hasattr(value, "getbands"):  # one of Pillow's images
-        return int(value.width * value.height * len(value.getbands()))
-    return int(getattr(value, "nbytes", OBJECT_BYTES if type(value) in _ATOMS else UNKNOWN_BYTES))

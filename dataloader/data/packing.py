@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining
 from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.columns import Lists, offsets_of
 from dataloader.data.context import empty
@@ -103,7 +103,7 @@ class Packer:
 
     def rows(self, parts: list[Fields]) -> Fields:
         """Tokens in rows, as they come. A last row that they do not fill is padded."""
-        tokens: Any = fields.join(parts)
+        tokens: Any = joining.join(parts)
         rows, rest = divmod(count := len(tokens[FLAGS]), self.length)
         if rest:
             return self._padded(tokens, np.arange(count), np.array([self.length] * rows + [rest]))
@@ -113,7 +113,7 @@ class Packer:
 
     def fitted(self, parts: list[Fields]) -> Fields:
         """Whole documents in rows: the longest first, each in the fullest row that has room."""
-        tokens: Any = fields.join(parts)
+        tokens: Any = joining.join(parts)
         offsets = np.append(np.flatnonzero(tokens[FLAGS]), len(tokens[FLAGS]))
         sizes, starts, rows = np.diff(offsets), np.empty(len(offsets) - 1, np.int64), 0
         rooms: list[tuple[int, int]] = []  # the tokens that each row still takes, and its number
@@ -153,9 +153,8 @@ class Unfold(Transform):
         rows = {name: _widened(column) for name, column in value.items() if name != FLAGS}
         shape, flags = value[FLAGS].shape, value[FLAGS].ravel()
         begins = flags != 0
-        begins[:: shape[1]] = (
-            True  # a row starts a new segment, so that no position reaches its length
-        )
+        # A row starts a new segment, so that no position reaches its length.
+        begins[:: shape[1]] = True
         starts = np.flatnonzero(begins)
         sizes, columns = np.append(starts[1:], len(flags)) - starts, starts % shape[1]
         numbers = np.arange(1, len(starts) + 1) - starts.searchsorted(starts - columns)

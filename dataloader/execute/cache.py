@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import fields, stages
+from dataloader.data import fields, joining, stages
 from dataloader.data.batch import Indices
 from dataloader.data.context import Key, Scope, get_globals
 from dataloader.data.fields import Ragged, Samples
@@ -39,7 +39,7 @@ class Cache:
             for row, at in enumerate(missing):
                 parts[at] = _one(fresh, row)
                 self._store.put(int(indices[at]), parts[at])
-        samples = fields.join(parts)
+        samples = joining.join(parts)
         return fields.copied(samples) if self._lends else samples
 
     def _compute(

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dataloader.data import fields, stages
+from dataloader.data import fields, joining, stages
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.blame import skippable
 from dataloader.data.context import Key, Scope, is_generator
@@ -138,7 +138,7 @@ class PipelineMaker(Maker):
         except Failed as failed:
             return Scanned(0, False, failure=failed.failure)
         try:
-            data = codec.to_bytes(fields.unpack(fields.join(parts), lists=False))
+            data = codec.to_bytes(fields.unpack(joining.join(parts), lists=False))
         except (TypeError, ValueError):
             return Scanned(0, False)
         # All the pieces of one batch must fit in one message.

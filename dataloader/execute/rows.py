@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining
 from dataloader.data.batch import Indices
 from dataloader.data.context import set_row_epochs
 from dataloader.data.failure import Failed, Failure
@@ -45,7 +45,7 @@ def index_reader(dataset: Any, threads: int) -> Callable[[Indices], Samples]:
 
     def read_in_parts(indices: Indices) -> Samples:
         parts = np.array_split(indices, min(threads, len(indices)))
-        return fields.join(list(executor.map(read, parts)))
+        return joining.join(list(executor.map(read, parts)))
 
     return read_in_parts
 
@@ -105,7 +105,7 @@ class LaneRows:
         if carried:
             parts = [fields.unpack(part, lists=False) for part in parts]
         self._parts, self._grouped = parts, grouped
-        self._join = fields.join_sparse if sparse else fields.join
+        self._join = joining.join_sparse if sparse else joining.join
         self.count = sum(map(fields.count, parts))
         if self.count != sum(piece.stop - piece.start for piece in pieces):
             message = "a stream was shorter on a second reading; set repeatable = False on it"
@@ -113,7 +113,7 @@ class LaneRows:
         if grouped:  # the lane's one sample is a list of the batch's
             self._parts = parts[0]  # type: ignore[assignment]
             self.count = len(self._parts[0])
-        self.alike = fields.alike(self._parts)
+        self.alike = joining.alike(self._parts)
 
     @cached_property
     def _samples(self) -> Samples:
@@ -131,7 +131,7 @@ class LaneRows:
             if whole and not self._copies:
                 return self._samples
             if whole and self.alike:
-                return fields.concatenated(self._parts)
+                return joining.concatenated(self._parts)
             return fields.take(self._samples, None if whole else rows)
         found = (self._readers.read(piece) for piece in self._readers.near(self._last, beyond))
         near: Any = next(filter(None, found))[0]

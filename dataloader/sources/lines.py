@@ -105,10 +105,8 @@ class DecodeJSON:
     def __call__(self, record: Line) -> Fields:
         _, offset, _, data = record
         try:
-            try:
-                row = msgspec.json.decode(
-                    data
-                )  # it gives what `json` does in half the time, or fails
+            try:  # msgspec gives what `json` does in half the time, or fails
+                row = msgspec.json.decode(data)
             except ValueError:
                 row = json.loads(data.decode("utf-8" if offset else "utf-8-sig"))
             if not isinstance(row, dict):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import context, fields, stages
+from dataloader.data import context, fields, joining, stages
 from dataloader.data.batch import Indices
 from dataloader.data.dataset import RandomDataset, fingerprint_of, is_stream, unwrap, wrap
 from dataloader.data.fields import Samples
@@ -179,7 +179,7 @@ class Mix(RandomDataset):
         context.set_row_epochs(epochs)
         if not parts:
             return []
-        return fields.take(fields.join(parts), owners.argsort(kind="stable").argsort())
+        return fields.take(joining.join(parts), owners.argsort(kind="stable").argsort())
 
 
 def _shuffled(key: context.Key, size: int, turns: Indices) -> Indices:

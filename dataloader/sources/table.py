@@ -11,7 +11,7 @@ import numpy as np
 from dataloader.data.batch import Fields
 from dataloader.data.columns import part, with_blocks
 from dataloader.data.failure import printable
-from dataloader.data.fields import weigh
+from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest
 from dataloader.sources.columns import Rule, arrow, has_no_null, leaves

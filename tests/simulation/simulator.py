@@ -475,7 +475,7 @@ class Client(Peer):
             assert number not in answer.taken, "the same memory was given twice"
             answer.taken.add(number)
             self.cursor = self.cursor.after(number, 0, answer.marks.get(number, ()))
-            self.protocol.marks = self.cursor.marks
+            self.protocol.stand_at(self.cursor.marks, jumped=False)
             if self.protocol.took():
                 self._want(waiting=False)
         else:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataloader as dl
-from dataloader.data import fields
+from dataloader.data import fields, joining
 from dataloader.datasets import Hive
 from dataloader.sources import formats
 from tests.support import digests
@@ -48,7 +48,7 @@ def read(dataset, batch_size=3):
         for batch in batches
     }
     assert len(kinds) == 1
-    return fields.join(batches)
+    return joining.join(batches)
 
 
 def python(value):

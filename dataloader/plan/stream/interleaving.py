@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining
 from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
@@ -41,9 +41,8 @@ class Interleaved(Source):
         self._numbers = deal(self._reading, self._pass)[group]
         self._turns = deque(Shard(self._stream, self._pass, *each) for each in shards)
         self._mark = mark
-        self._claimed: list[Claim] | None = (
-            None  # the next window's blocks, if `skip` has come to it
-        )
+        # The next window's blocks, if `skip` has come to it.
+        self._claimed: list[Claim] | None = None
         self._leapt: Samples | None = None  # the next window, if `skip` has had to read it
 
     def mark(self) -> Any:
@@ -176,7 +175,7 @@ class Interleaved(Source):
 
     def _joined(self, parts: list[Samples], rows: Indices | None) -> Samples:
         try:
-            return fields.join(parts, rows) if parts else []
+            return joining.join(parts, rows) if parts else []
         except ValueError as error:
             stage = f"{self._reading.name}.next"
             raise Failed(Failure.of(error, stage, f"lane {self._group}")) from error

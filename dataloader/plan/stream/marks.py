@@ -4,9 +4,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from dataloader.plan.orders import LaneKey, Mark
 
-_HAVE = attrgetter("have")
+_HAVE, _PLACE = attrgetter("have"), attrgetter("epoch", "have", "until")
 SPARE = 8  # kept beyond a stretch that is wanted, since scans run ahead
 
 
@@ -37,3 +39,13 @@ class Marks:
                 first, last = (bisect_left(marks, at, key=_HAVE) for at in (start, stop))
                 kept.update(range(max(0, first - 1), min(len(marks), last + SPARE)))
             self.lanes[key] = [marks[at] for at in sorted(kept)]
+
+
+def latest(known: Mapping[int, Mark], marks: Iterable[Mark]) -> dict[int, Mark]:
+    """For each lane, the mark that is furthest on, with the lane's length if any has told it."""
+    found = dict(known)
+    for mark in marks:
+        older, newer = sorted((found.get(mark.lane, mark), mark), key=_PLACE)
+        inherits = older.length is not None and older.key == newer.key
+        found[mark.lane] = replace(newer, length=older.length) if inherits else newer
+    return found

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining
 from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
@@ -79,7 +79,7 @@ class Mixed(Source):
         self.passes = min(origin.passes for origin in self._origins)
         self.reached = self._at * self._lanes
         try:
-            samples = fields.scattered(parts, owners.argsort(kind="stable"))
+            samples = joining.scattered(parts, owners.argsort(kind="stable"))
             if self._source_field is None:
                 return samples
             return fields.with_field(
@@ -99,7 +99,7 @@ class Mixed(Source):
             held += [rest] if (left := fields.count(rest)) else []
             if len(beyond := np.flatnonzero(owners == number)[left:]):
                 size = min(size, beyond.item(0))
-        return size if size > self._window and fields.alike(held) else 0
+        return size if size > self._window and joining.alike(held) else 0
 
     def _owners(self, count: int) -> Indices:
         """The source of each of the lane's next samples."""

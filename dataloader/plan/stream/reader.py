@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining, memory
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.orders import LaneKey, Mark, Piece, Scanned
@@ -86,7 +86,7 @@ class Reader:
         self.ended = samples is None
         if samples is not None and (count := fields.count(samples)):
             window = Window(
-                self.have, self.have + count, samples, fields.weigh(samples), (self.have, mark)
+                self.have, self.have + count, samples, memory.weigh(samples), (self.have, mark)
             )
             self._windows.append(window)
             self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
@@ -110,7 +110,7 @@ class Reader:
             return
         kept = (count := window.stop - window.start) // 8 + self._size
         if 2 * kept < count and start >= window.stop - kept // 2 and window.taken >= count - kept:
-            window.samples = fields.join([window.samples], np.arange(count - kept, count))
+            window.samples = joining.join([window.samples], np.arange(count - kept, count))
             window.start, window.taken = window.stop - kept, window.taken - (count - kept)
             self._nbytes -= window.nbytes - (nbytes := window.nbytes * kept // count)
             window.nbytes = nbytes

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining, memory
 from dataloader.data.context import Key
 from dataloader.data.failure import Failed, Failure, printable
 from dataloader.data.fields import Samples
@@ -123,7 +123,7 @@ class Pooled(Windows):
             self._start = before, self._made
         self._pool.append(window)
         self._amount += self._measure(window)
-        self._held += fields.weigh(window)
+        self._held += memory.weigh(window)
         full = self._amount >= self._goal * (LEAST if self._held > self._nbytes else 1)
         if flushed is not None:
             return [*flushed, *(self._flush() if full else ())]
@@ -133,7 +133,7 @@ class Pooled(Windows):
         samples = self._arrange(self._pool)
         order = sort_by_hash((*self._key, self._made), fields.count(samples))
         self._pool, self._made, self._amount, self._held = [], self._made + 1, 0, 0
-        return fields.join([samples], order)
+        return joining.join([samples], order)
 
 
 class Fitted(Pooled):

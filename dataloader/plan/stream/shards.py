@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dataloader.data import fields
+from dataloader.data import fields, memory
 from dataloader.data.batch import Indices
 from dataloader.data.blame import skippable
 from dataloader.data.context import Scope
@@ -116,8 +116,8 @@ class Shard:
     def weigh(self, samples: Samples) -> int:
         """A record counts without its file's path, which must not decide the order."""
         if self._encoded:
-            return sum(RECORD_BYTES + fields.weigh(record[-1]) for record in samples)
-        return fields.weigh(samples)
+            return sum(RECORD_BYTES + memory.weigh(record[-1]) for record in samples)
+        return memory.weigh(samples)
 
     def _open(self) -> None:
         self._doing = "open"

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from dataloader.data import fields
+from dataloader.data import fields, joining, memory
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.stream.interleaving import Interleaved
@@ -59,7 +59,7 @@ class Group:
         place = reader.mark()[:2]
         samples = reader.next()
         self._room += self._windows.pop(place, (0, 0, 0))[2]
-        self._windows[place] = samples, reader.mark(), (nbytes := fields.weigh(samples) + 1024)
+        self._windows[place] = samples, reader.mark(), (nbytes := memory.weigh(samples) + 1024)
         self._room -= nbytes
         while self._room < 0 and len(self._windows) > 2:
             self._room += self._windows.popitem(last=False)[1][2]
@@ -82,7 +82,7 @@ class Shared(Source):
         count, self.current = fields.count(samples), epoch
         self.seen, self.passes = self.seen + count, self.passes + self._mark[0] - epoch
         rows = np.arange((turn - given) % sharing, count, sharing)
-        return fields.join([samples], rows) if len(rows) else []
+        return joining.join([samples], rows) if len(rows) else []
 
     def mark(self) -> Any:
         return self._mark

@@ -31,9 +31,8 @@ class Stages:
     max_skipped: float | None
     sparse: bool  # samples need not all have the same fields
     place: Callable[[Any], str] | None  # names an input, where the source can
-    while_barren: (
-        Callable[[int, str], None] | None
-    )  # told the inputs, as long as nothing has come of them
+    # Told the inputs, as long as nothing has come of them.
+    while_barren: Callable[[int, str], None] | None
 
 
 class Staged(Windows):
