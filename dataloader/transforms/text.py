@@ -3,6 +3,7 @@
 import os
 import sys
 import zlib
+from array import array
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -116,4 +117,5 @@ def _encoder(json: str) -> Encode:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     fast = tokenizer.encode_batch_fast  # the only call that computes no offsets
-    return lambda texts: [np.array(each.ids, np.int64) for each in fast(texts)]
+    # `array` reads a list of ints in a third of numpy's time.
+    return lambda texts: [np.array(array("I", each.ids), np.int64) for each in fast(texts)]
