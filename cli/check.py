@@ -1,7 +1,7 @@
 """`dataloader check`: make a few batches in this process, twice, and show each stage's result."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.table import Table
@@ -10,7 +10,8 @@ import dataloader as dl
 from dataloader.cli import config, grid, tracing
 from dataloader.cli.screen import counted, show, table, text
 from dataloader.cli.tracing import Sight
-from dataloader.data.dataset import unwrap
+from dataloader.data.dataset import unwrap, wrap
+from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.layout import Reading
 
@@ -27,14 +28,17 @@ class Trace:
 def run(file: Path, number: int | None, save: Path | None) -> None:
     with config.load(file) as keywords:
         traces, spec = _trace(keywords, range(BATCHES) if number is None else [number])
+        _try_later_sources(pipeline := unwrap(keywords["dataset"]))
     first = next(iter(traces))
     show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
     if save:
         name = grid.save([trace.batch for trace in traces.values()], save)
         show(text(f"Drew the field {name!r} in {save}."))
-    for reading in spec.lanes.readings if spec.lanes else ():
+    for name, reading in zip(
+        _names(pipeline), spec.lanes.readings if spec.lanes else (), strict=False
+    ):
         if reading.shuffled:
-            show(text(_mixing(reading, spec)))
+            show(text(_mixing(name or reading.name, reading, spec)))
     if spec.live:
         show(text("This is a live source, so its batches cannot be made again and compared."))
         return
@@ -78,15 +82,41 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
     return traces, spec
 
 
-def _mixing(reading: Reading, spec: Spec) -> str:
+def _try_later_sources(pipeline: Pipeline) -> None:
+    """A source that starts at weight 0 might otherwise first fail days into a run."""
+    if not isinstance(mixture := pipeline.source, Mixture):
+        return
+    for name, inner in mixture.pipelines.items():
+        if not mixture.schedule.steps[0][1].get(name):
+            limit = pipeline.max_skipped if inner.max_skipped is None else inner.max_skipped
+            source = wrap(replace(inner, max_skipped=limit, cycled=True))
+            try:
+                with dl.Loader(source, workers=0, rank=0, world_size=1) as loader:
+                    loader.peek()
+            except dl.DataError as error:
+                raise dl.ConfigError(f"the source {name!r}: {_summary(error)}") from error
+
+
+def _names(pipeline: Pipeline, name: str = "") -> list[str]:
+    """What a mix calls each of the datasets that are read."""
+    if not isinstance(mixture := pipeline.source, Mixture):
+        return [name]
+    return [each for name, inner in mixture.pipelines.items() for each in _names(inner, name)]
+
+
+def _summary(error: dl.DataError) -> str:
+    return str(error).partition("\n\nIn the worker:")[0]
+
+
+def _mixing(name: str, reading: Reading, spec: Spec) -> str:
     if not reading.shards:
-        return f"Shuffle: {reading.name} is read in a fully random order."
+        return f"Shuffle: {name} is read in a fully random order."
     assert spec.lanes
     mixed = reading.shards_in_a_batch
     if not spec.lanes.recounted:
         mixed = min(mixed, spec.batch_size)
     parts = "equal parts" if reading.strata else "shards"
-    whole = f"the {reading.shards} {parts} of {reading.name}"
+    whole = f"the {reading.shards} {parts} of {name}"
     return f"Shuffle: a typical batch draws from {mixed} of {whole}."
 
 
@@ -101,7 +131,7 @@ def _failure(number: int, error: dl.DataError, reading: str) -> dl.ConfigError:
         if sights and sight.number <= sights[-1].number:
             break  # from here on, samples were tried alone to find the bad one
         sights.append(sight)
-    message = f"batch {number}: " + str(error).partition("\n\nIn the worker:")[0]
+    message = f"batch {number}: {_summary(error)}"
     if isinstance(error.__cause__, Exception):
         message += config._line(error.__cause__)
     if sights := _named(sights, reading):

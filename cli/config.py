@@ -155,7 +155,8 @@ def _verb(dataset: Dataset, table: Table) -> Dataset:
     if "verb" not in table or (_is_factory(named) and "verb" in registry.parameters(named)):
         return dataset.map(_transform(table))
     if (name := _checked("verb", table.pop("verb"), str)) not in VERBS:
-        raise ConfigError(f"there is no verb {name!r}; {nearest(name, VERBS)}")
+        hint = f'For a transform, write type = "{name}"'
+        raise ConfigError(f"there is no verb {name!r}; {nearest(name, VERBS)}. {hint}")
     policy = dl.RandomDataset if isinstance(dataset, dl.RandomDataset) else dl.StreamDataset
     if not hasattr(policy, name):
         raise ConfigError(f"a {policy.__name__} has no verb {name!r}")
@@ -284,6 +285,8 @@ def _refuse_unknown(given: Table, known: Collection[str]) -> None:
             hint = f"the service's {key} goes under [loader]. Here, {hint}"
         elif key in ("version", "imports"):
             hint = f"the file's {key} goes above the first table. Here, {hint}"
+        elif key == "transform":
+            hint = f"a dataset's stages go under transforms. Here, {hint}"
         raise ConfigError(f"unknown key {key!r}; {hint}")
 
 

@@ -43,6 +43,13 @@ def whole(name: str, value: object, least: int = 0) -> int:
     raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}")
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool. Text such as "false" would be taken for true."""
+    if value not in (True, False):
+        raise ConfigError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def seconds(name: str, value: object) -> float:
     """Return `value` as a duration, or say why argument `name` cannot take it."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:

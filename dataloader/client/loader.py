@@ -325,7 +325,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as small JSON-safe data."""
         spec, cursor = self._settle(), self._cursor
-        if cursor.taken and spec.size is None and not spec.repeat and not spec.live:
+        if cursor.taken and spec.size is None and not spec.endless and not spec.live:
             with self._lock, suppress(DataError, ServiceError):
                 # Only reading on tells whether that was the epoch's last batch.
                 self._due(self._start(), cursor := self._cursor)

@@ -1,5 +1,6 @@
 """What it costs when each rank reads a stream with a `Loader` of its own, and how to avoid that."""
 
+import logging
 import math
 import warnings
 
@@ -9,6 +10,7 @@ from dataloader.plan.checkpoint import stale_lanes
 from dataloader.plan.shares import Steps
 from dataloader.plan.spec import Spec
 
+log = logging.getLogger("dataloader")
 NEAR = 8  # batches; a mark that is no further behind is good enough
 
 
@@ -23,13 +25,21 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
         if lanes.recounted:
             advice.append(
                 f"the stages of {name} change its count of samples, so every rank must read all of "
-                "it. Read it once with dl.serve and dl.connect; or for training, add .cycle(size)"
+                "it. Read it once with dl.serve and dl.connect; or for training, add .cycle(size), "
+                "whose epochs are not exact passes"
             )
         else:
             advice.append(
                 f"{name} has no shard_size(), so every rank must read all of it. Add one, or read "
                 "it once with dl.serve and dl.connect"
             )
+    elif world > 1 and not lanes.endless and spec.layouts[cursor.share.layout].readings[0].nbytes:
+        log.warning(
+            "%s is shuffled in windows that cannot be skipped, so near an epoch's end every rank "
+            "may stop to read all of it. Read it once with dl.serve and dl.connect; or for "
+            "training, add .cycle(size)",
+            name,
+        )
     if lanes.endless and lanes.count % world:
         how = f"Set .interleave(lanes={-(-lanes.count // world) * world})"
         if cursor.position(steps) != (0, 0):

@@ -58,6 +58,8 @@ class Skips:
             dropped += kind == "sample"
             if kind == "sample" and self._is_new(text):
                 log.warning("skipped: %s", text)
+            elif kind == "advice" and self._is_new(text):
+                log.warning("%s", text)
             elif kind == "warning" and self._is_new(text):
                 warnings.warn(text, stacklevel=4)
         return dropped

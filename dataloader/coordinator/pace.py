@@ -16,8 +16,8 @@ RUN_BYTES = 48 << 20
 SPREAD_BYTES = 2 * RUN_BYTES
 LANE_BYTES = 4 << 20  # the same for each of very many lanes, whose runs would be a few batches
 MAX_RUN = 64
-# A lane makes several batches in one go, whatever their cost. For a trainer that waits, shorter runs
-# only add messages, and leave a worker idle when its next window is not asked for yet.
+# A lane makes several batches in one go, whatever their cost. For a trainer that waits, shorter
+# runs only add messages, and leave a worker idle when its next window is not asked for yet.
 MIN_LANE_RUN = 4
 # Longer runs take more memory, so they are only for a trainer whose own step is shorter than this.
 QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256

@@ -64,7 +64,7 @@ class Dataset(ABC):
             field: The tokens. Other fields of the same length are packed too, and the rest dropped.
             eos: A token to put after each document.
             split: False keeps each document in one row.
-            pad: What fills a row, for all fields or by name, as in `{"labels": -100}`.
+            pad: What fills `field`; or what fills each field, as in `{"labels": -100}`. Else 0.
         """
         return _recounted(self, Stage("pack", Packer(length, field, eos, split, pad)))
 

@@ -81,16 +81,19 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().translate(_CONTROLS)
 
 
+NoticeKind = Literal["sample", "shard", "warning", "advice"]  # advice is only logged
+
+
 class Notice(msgspec.Struct, frozen=True, array_like=True):
     """What a trainer should hear of: a dropped sample, a damaged shard, or a likely mistake."""
 
-    kind: Literal["sample", "shard", "warning"]
+    kind: NoticeKind
     text: str
     allowed: int = 0  # how many shards may be damaged
     scope: str = ""  # the source of a mix that allows so many, if not the whole pipeline
 
     @classmethod
-    def of(cls, kind: Literal["sample", "shard", "warning"], text: str, *limit: Any) -> "Notice":
+    def of(cls, kind: NoticeKind, text: str, *limit: Any) -> "Notice":
         return cls(kind, printable(text[:MAX_NOTICE]), *limit)
 
 

@@ -25,7 +25,15 @@ class Measure:
         return f"{self.budget:g}"
 
     def __call__(self, sample: Any) -> tuple[float, Any]:
-        length = float(self.length(sample))
+        if self.length is len and isinstance(sample, dict):
+            raise ConfigError('len counts its fields; write lambda sample: len(sample["..."])')
+        given = self.length(sample)
+        try:
+            length = float(given)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"the length function must return a number, got {given!r:.80}"
+            ) from None
         if not 0 <= length <= self.budget:
             raise ValueError(
                 f"its length is {length:g}, and the budget {self.budget:g}. Raise the budget, cut "

@@ -7,6 +7,7 @@ of positions and segments. That is a fifth of the bytes. `Unfold` writes the res
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -18,11 +19,12 @@ from dataloader.data.columns import Lists, offsets_of
 from dataloader.data.context import empty
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Transform
-from dataloader.errors import ConfigError, nearest, whole
+from dataloader.errors import ConfigError, flag, nearest, whole
 
 FLAGS = "position_ids"  # whose place they hold
 _MADE = FLAGS, "segment_ids"
 FIRST, PADDING = 1, 2  # the flags of a document's first token, and of a row's first unused one
+_TOKENIZE = "For text, add .map(transforms.Tokenize(...)) before .pack"
 _NARROW = np.iinfo(np.int32)
 
 
@@ -43,46 +45,77 @@ class Packer:
             raise ConfigError(
                 f'pad must be a number, or as in {{"labels": -100}}; got {self.pad!r}'
             )
+        flag("split", self.split)
         if not isinstance(self.field, str):
             raise ConfigError(f"pack's field must be a name, got {self.field!r}")
 
     def fingerprint(self) -> str:
         return f"{self.length} of {self.field}, eos={self.eos}, split={bool(self.split)}"
 
-    def __call__(self, documents: Samples) -> Fields:
-        """Their tokens, with `eos` after each document."""
-        columns = _columns(documents)
-        required = {self.field, *(self.pad if isinstance(self.pad, Mapping) else ())}
-        if missing := required - columns.keys():
-            name = min(missing)
-            raise ValueError(f"there is no field {name!r} to pack; {nearest(name, columns)}")
+    def __call__(self, documents: Samples, names: list[str] | None = None) -> Fields:
+        """Their tokens, with `eos` after each document.
+
+        `names` are the fields that the lane packs. If there are none yet, these documents set them.
+        """
+        columns, names = _columns(documents), [] if names is None else names
+        names[:] = names or self._fields_to_pack(columns)
+        if self.field not in columns:
+            hint = f". {_TOKENIZE}" if "text" in columns else ""
+            raise ValueError(
+                f"there is no field {self.field!r} to pack; {nearest(self.field, columns)}{hint}"
+            )
         ids = _sequences(columns[self.field], "iu")
         if ids is None or any(each.ndim != 1 for each in ids):
             raise ValueError(
-                f"field {self.field!r} must be a list of integers in each sample. For text, add "
-                ".map(transforms.Tokenize(...)) before .pack"
+                f"field {self.field!r} must be a list of integers in each sample. {_TOKENIZE}"
             )
         lengths = list(map(len, ids))
-        tokens = {self.field: self._joined(ids, self.eos, self._filler(self.field))}
-        for name, column in columns.items():
-            if name == self.field or name in _MADE:
-                continue
-            if (other := _sequences(column, "biuf")) and list(map(len, other)) == lengths:
-                tokens[name] = self._joined(other, self._filler(name), self._filler(name))
-            elif name in required:
-                raise ValueError(f"field {name!r} must be numbers, as many as {self.field!r} has")
         sizes = np.array(lengths) + (self.eos is not None)
         if not self.split and sizes.max() > self.length:
             raise ValueError(
-                f"a document has {sizes.max()} tokens, and a row {self.length}. Pass split=True, "
-                "raise the length, cut such documents with .map(f) or drop them with .filter(f)"
+                f"a document has {sizes.max()} tokens{' with eos' * (self.eos is not None)}, and a "
+                f"row {self.length}. Pass split=True, raise the length, cut such documents with "
+                ".map(f) or drop them with .filter(f)"
             )
+        tokens = {self.field: self._joined(ids, self.eos, self._filler(self.field))}
+        for name in names:
+            if name == self.field or name in _MADE:
+                continue
+            other = _sequences(columns.get(name), "biuf")
+            if not other or list(map(len, other)) != lengths:
+                raise ValueError(self._misfit(name, columns))
+            tokens[name] = self._joined(other, self._filler(name), self._filler(name))
         tokens[FLAGS] = np.zeros(sizes.sum(), np.uint8)
         tokens[FLAGS][offsets_of(sizes)[:-1][sizes > 0]] = FIRST
         return tokens
 
+    @property
+    def _pads(self) -> Mapping[str, Any]:
+        """One number is for the tokens alone: a token's id would be wrong in a mask."""
+        return self.pad if isinstance(self.pad, Mapping) else {self.field: self.pad}
+
     def _filler(self, name: str) -> Any:
-        return self.pad.get(name, 0) if isinstance(self.pad, Mapping) else self.pad
+        return self._pads.get(name, 0)
+
+    def _fields_to_pack(self, columns: dict[str, Any]) -> list[str]:
+        """Those in `pad`, and those as long as the tokens in most documents: one may be bad."""
+        lengths = _lengths(columns.get(self.field))
+        if not (documents := {at: size for at, size in enumerate(lengths) if size is not None}):
+            return []
+        fitting = (
+            name
+            for name, column in columns.items()
+            if 2 * len(documents.items() & enumerate(_lengths(column))) > len(documents)
+        )
+        return list(dict.fromkeys([*fitting, *self._pads]))
+
+    def _misfit(self, name: str, columns: dict[str, Any]) -> str:
+        message = f"field {name!r} must be numbers, as many as {self.field!r} has"
+        if name not in self._pads:
+            return f"{message}, as in other documents. To leave it out, remove it with .map(f)"
+        if name not in columns:
+            return f"there is no field {name!r} to pack; {nearest(name, columns)}"
+        return message
 
     def _joined(self, arrays: list[Array], end: Any, filler: Any) -> Array:
         """In int32 if that holds the values, `end` and `filler`."""
@@ -169,6 +202,8 @@ class Unfold(Transform):
 
 
 def _widened(column: Any) -> Any:
+    if isinstance(column, list):  # in a mix whose sources have different fields
+        return list(map(_widened, column))
     if not isinstance(column, np.ndarray):
         return column
     wide = empty(column.shape, column.dtype if column.dtype.kind == "f" else np.int64)
@@ -180,7 +215,16 @@ def _columns(documents: Samples) -> dict[str, Any]:
     if not isinstance(documents, list):
         return dict(fields.leaves(documents))
     rows = [dict(fields.leaves(fields.as_fields(each))) for each in documents]
-    return {name: [row.get(name) for row in rows] for name in rows[0]}
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
+
+
+def _lengths(column: Any) -> list[int | None]:
+    """Of each sample's value, if that is a sequence of numbers."""
+    arrays = map(fields.as_array, column if fields.is_column(column) else ())
+    return [
+        len(each) if each is not None and each.ndim and each.dtype.kind in "biuf" else None
+        for each in arrays
+    ]
 
 
 def _sequences(column: Any, kinds: str) -> list[Array] | None:

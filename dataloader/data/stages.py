@@ -145,7 +145,13 @@ class Stage:
         except Exception as error:
             raise StageFailure(self.name) from error
         result: Any = self(columns)
-        new = {name: each for name, each in result.items() if not _is_same(each, columns.get(name))}
+        # Its own field may have been edited in place.
+        own = "" if self.declares("_reads_only") else getattr(self.function, "field", "")
+        new = {
+            name: each
+            for name, each in result.items()
+            if name in (own, own.partition(".")[0]) or not _is_same(each, columns.get(name))
+        }
         made = fields.split(new) or [{}] * len(samples)
         return [{**row, **more} for row, more in zip(fields.split(samples), made, strict=True)]
 

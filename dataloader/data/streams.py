@@ -23,6 +23,10 @@ class FileStream(StreamDataset):
     cheap_to_keep_open = False
     most_samples: int | None = None  # if that is known, and its size is not
 
+    def sample_bytes(self) -> int | None:
+        """About how large a sample is, if that can be told without reading any."""
+        return None
+
     def in_strata(self, count: int) -> "Strata | None":
         """The same samples as about `count` equal parts, if the files let one seek."""
         return None

@@ -1,6 +1,7 @@
 """A mix's weights over time, and which source has each position."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -35,7 +36,8 @@ class Schedule:
             raise ConfigError(f"changes must map positions to weights, got {changes!r}")
         given = {0: _checked(names, weights)}
         for key, changed in (changes or {}).items():
-            position = int(key) if isinstance(key, str) and key.isdecimal() else key  # from TOML
+            in_toml = isinstance(key, str) and re.fullmatch(r"\d+(_\d+)*", key)
+            position = int(key) if in_toml else key
             try:
                 given[whole("a position", position)] = _checked(names, changed)
             except ConfigError as error:

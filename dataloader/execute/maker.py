@@ -101,7 +101,7 @@ class PipelineMaker(Maker):
     def at_once(self, order: Order, at: int) -> int:
         """Most of a cheap batch's cost is the interpreter's, which is the same for any pass."""
         fuses = self._fuses and not (self._unopened or self._owned) and order is not self._failing
-        return order.span.count - at if fuses else 1
+        return order.span.count - at if fuses and len(order.pieces) < 2 else 1
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         if self._unopened:

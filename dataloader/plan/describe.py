@@ -14,7 +14,7 @@ from dataloader.data.dataset import RandomDataset, fingerprint_of, is_stream, or
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.streams import Strata, is_built_in
 from dataloader.data.weights import Schedule
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, flag, whole
 from dataloader.plan.samplers import (
     BatchSampler,
     RandomSampler,
@@ -49,9 +49,8 @@ def check_batching(
         raise ConfigError(f"a stream's batch_size must be at most 2**48, got {batch_size}")
     if batch_size is not None and pipeline.grouped:
         raise ConfigError(".batch_by() decides each batch's size; leave out batch_size=")
-    for name, value in {"shuffle": shuffle, "repeat": repeat}.items():
-        if value not in (True, False):
-            raise ConfigError(f"{name} must be True or False, got {value!r}")
+    flag("shuffle", shuffle)
+    flag("repeat", repeat)
     if sampler is None:
         return
     if not isinstance(sampler, Sampler | BatchSampler):
@@ -207,6 +206,7 @@ def _parts(pipeline: Pipeline, readings: Iterator[Reading], prefix: str) -> dict
         facts[f"{prefix}weights"] = str(schedule.steps)
     if not isinstance(source := pipeline.source, Mixture):
         return facts | {f"{prefix}reading": _told(source, next(readings))}
+    facts[f"{prefix}sources"] = ", ".join(source.pipelines)  # their order settles ties
     for name, inner in source.pipelines.items():
         facts |= _parts(inner, readings, f"{prefix}{name}.")
     return facts

@@ -5,6 +5,7 @@ it may be huge.
 """
 
 import hashlib
+import heapq
 import re
 import sys
 import sysconfig
@@ -26,6 +27,7 @@ from dataloader.data.stages import Stage
 MAX_VALUES = 1000  # that are looked at in each part of a pipeline
 MAX_ITEMS = 32  # of each list or dict
 _SCALARS = int | float | complex | str | bytes | None
+_PATH = re.compile(r"(~|\.\.?)?/.|\w+://")
 _OURS = f"{Path(__file__).parents[1]}/"
 _STANDARD = re.escape(sysconfig.get_path("stdlib"))
 _INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^{_STANDARD}[/\\]|^<frozen ")
@@ -58,10 +60,11 @@ def stamp(stages: Iterable[Stage]) -> str:
     with a `fingerprint` is known by that alone.
     """
     stages, found = tuple(stages), list[Any]()
-    for each in _walk(Pipeline(None, tuple(s for s in stages if not fingerprint_of(s.function)))):
+    unknown = (s for s in stages if s.verb == "batch_by" or not fingerprint_of(s.function))
+    for each in _walk(Pipeline(None, tuple(unknown))):
         if isinstance(each, CodeType):
             found += [] if _is_library(each) else [_outline(each)]
-        elif not (isinstance(each, str) and "/" in each):
+        elif not (isinstance(each, str) and _PATH.match(each)):
             found.append(each)
     return _digest([*found, *(fingerprint_of(stage.function) for stage in stages)])[:16]
 
@@ -105,6 +108,10 @@ def _walk(pipeline: Pipeline) -> Iterator[Any]:
             elif isinstance(value, list | tuple | dict):
                 items = islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
                 waiting += ((item, is_setting) for item in (len(value), *items))
+            elif isinstance(value, set | frozenset):  # its own order differs between processes
+                if is_setting:
+                    plain = (repr(item) for item in value if isinstance(item, _SCALARS))
+                    yield len(value), heapq.nsmallest(MAX_ITEMS, plain)
             elif id(value) not in seen and not isinstance(value, ModuleType):
                 seen[id(value)] = value
                 if isinstance(value, FunctionType):

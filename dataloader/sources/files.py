@@ -72,6 +72,8 @@ def open_stream(path: str, start: int = 0, expected: float = math.inf) -> Iterat
         file.seek(start)
         if not (codec := codec_of(path)):
             yield file
+        elif not file.peek(1):  # type: ignore[attr-defined]
+            raise EOFError(f"it is empty, which no {codec} file is; was its download cut off?")
         elif codec in _OPENERS:
             yield _OPENERS[codec](file)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.errors import ConfigError
+from dataloader.errors import ConfigError, flag
 from dataloader.sources import formats
 from dataloader.sources.columns import EXACT, arrow, leaves
 from dataloader.sources.files import Paths, expand
@@ -59,7 +59,7 @@ class JSONL(TextTable):
         del self._found, self._varying
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        if cls is not JSONL or options.pop("scan", True):
+        if cls is not JSONL or flag("scan", options.pop("scan", True)):
             return super().__new__(cls)
         if options.pop("types", None) or options.pop("fill", None):
             raise ConfigError("with scan=False there are no types= or fill=; convert with .map(f)")

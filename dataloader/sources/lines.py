@@ -29,6 +29,7 @@ LONGEST = 1 << 28  # bytes in one record
 COUNTED = 16 << 20  # how far into a file a message counts lines, if they were not read
 MAX_MEASURED = 512  # more files than this are enough to deal out whole
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_COMPRESSED = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"  # how gzip and Zstandard begin
 
 
 # A path, the line's byte, its number (0 if the lines before it were not read) and its bytes.
@@ -41,6 +42,15 @@ def place_of(record: Line) -> str:
         with files.open_stream(path) as file:
             number = len(file.read(offset).splitlines()) + 1
     return f"{path}, line {number}" if number else f"{path}, the line at byte {offset}"
+
+
+def _check_start(data: bytes) -> None:
+    if data.startswith(_WIDE_MARKS):
+        raise ValueError("it is UTF-16 or UTF-32 text; save it as UTF-8")
+    if data.startswith(_COMPRESSED):
+        raise ValueError("it is compressed, but its name does not say so; add .gz or .zst")
+    if data.startswith(b"PAR1\x15"):
+        raise ValueError("it is Parquet; read it with datasets.Hive")
 
 
 def read_lines(path: str, start: int, stop: float, number: int) -> Iterator[Line]:
@@ -62,8 +72,8 @@ def read_lines(path: str, start: int, stop: float, number: int) -> Iterator[Line
                         raise ValueError(f"no line ends within {LONGEST >> 20} MB")
                     parts.append(more := next(chunks, b""))
                     size += len(more)
-                if not offset and (parts[0] or parts[1]).startswith(_WIDE_MARKS):
-                    raise ValueError("it is UTF-16 or UTF-32 text; save it as UTF-8")
+                if not offset:
+                    _check_start(parts[0] or parts[1])
                 lines = b"".join(parts).splitlines(keepends=True)
                 rest = lines.pop() if more and not more.endswith(b"\n") else b""
                 for data in lines:

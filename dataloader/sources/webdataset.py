@@ -20,6 +20,7 @@ from dataloader.sources.sharded import Files
 log = logging.getLogger("dataloader")
 KEY = "__key__"
 END = "end"  # the place after a shard's last sample
+MEASURED = 4  # shards
 GZIP_MAGIC = b"\x1f\x8b"
 DECODERS: dict[str, Callable[[bytes], Any]] = {
     "cls": int,
@@ -52,6 +53,21 @@ class WebDataset(Files):
 
     def shard_size(self, shard: int) -> int | None:
         return None if self._sizes is None else int(self._sizes[shard])
+
+    def sample_bytes(self) -> int | None:
+        """From the sizes of a few shards' files. A gzipped one's says too little."""
+        if self._sizes is None:
+            return None
+        shards, nbytes = np.unique(np.linspace(0, self.shards - 1, MEASURED).astype(int)), 0
+        for shard in shards.tolist():
+            try:
+                with open_lightly(self.paths[shard], len(GZIP_MAGIC)) as file:
+                    if file.read(len(GZIP_MAGIC)) == GZIP_MAGIC:
+                        return None
+                    nbytes += file.seek(0, os.SEEK_END)
+            except Exception as error:
+                raise DataError(f"cannot read {self.paths[shard]!r}: {error}") from error
+        return max(1, nbytes // max(1, int(self._sizes[shards].sum())))
 
     def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
         """A place is the next sample's byte in the archive, and whether that is gzipped."""

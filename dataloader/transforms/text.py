@@ -86,9 +86,15 @@ class Tokenize(TensorTransform):
             if not isinstance(text, str):
                 raise ValueError(f"field {self.field!r} must be text, got {text!r:.80}")
         if self._function:
-            results = map(self._function, texts)
-            return [np.asarray(getattr(ids, "ids", ids), np.int64) for ids in results]
+            return [_as_ids(self._function(text)) for text in texts]
         return _encoder(self._json)(texts)
+
+
+def _as_ids(result: Any) -> Array:
+    try:
+        return np.asarray(getattr(result, "ids", result), np.int64)
+    except (TypeError, ValueError):
+        raise TypeError(f"the tokenizer must return a list of ids, got {result!r:.80}") from None
 
 
 def _fetch(name: str) -> str:
@@ -96,7 +102,7 @@ def _fetch(name: str) -> str:
     require("tokenizers", "text")
     path = Path(name).expanduser()
     try:
-        if not path.exists():
+        if not path.exists() and path.suffix != ".json":
             path = Path(require("huggingface_hub", "text").hf_hub_download(name, "tokenizer.json"))
         return (path / "tokenizer.json" if path.is_dir() else path).read_text("utf-8-sig")
     except Exception as error:

@@ -208,6 +208,26 @@ def test_check_rebuilds_one_batch(config):
     assert "an epoch has 10" in run("check", path, "--batch", 10, status=1)
 
 
+def test_check_tries_a_source_that_comes_in_later(config):
+    (path := config()).write_text(
+        """[loader]
+        shuffle = true
+        [dataset]
+        type = "mix"
+        weights = [1, 0]
+        changes.1_000_000 = [1, 1]
+        datasets.now = {type = "own:stream", size = 9}
+        [dataset.datasets.later]
+        type = "own:stream"
+        size = 9
+        """
+    )
+    assert "shards of later" in run("check", path)
+    with path.open("a") as file:
+        file.write('transforms = [{type = "own:halve"}, {type = "own:needs_label"}]')
+    assert "the source 'later': needs_label failed" in run("check", path, status=1)
+
+
 def test_check_a_stream(config):
     path = config("halve", dataset="stream", size=9)
     assert "Reproducible: 3 batches" in run("check", path)

@@ -9,7 +9,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import WebDataset, from_generator
-from dataloader.sources import files
+from dataloader.sources import files, webdataset
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_records import tar_of
 from tests.support import Numbers
@@ -130,3 +130,22 @@ def test_each_source_of_a_mix_may_have_its_own_limit_of_shards(tmp_path):
     assert batches(dl.datasets.mix(apart, [1, 1]).interleave(lanes=1), 8, 5)
     with pytest.raises(dl.DataError, match="2 shards are damaged"):
         batches(dl.datasets.mix(tars, [1, 1]).skip_errors(max_shards=1), 8, 5)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_rank_reads_few_other_shards_of_known_size_or_says_so(
+    tmp_path, pack, monkeypatch, caplog
+):
+    sizes = [4] * 599 + [1]
+    for number, size in enumerate(sizes):
+        members = ((f"{n}.cls", b"%d" % n) for n in range(4 * number, 4 * number + size))
+        (tmp_path / f"{number:03}.tar").write_bytes(pack(tar_of(members)))
+    data = WebDataset(tmp_path, decode=True, sizes=sizes).interleave(lanes=4, window=4)
+    opened, found, original = set(), [], webdataset._members
+    monkeypatch.setattr(webdataset, "_members", lambda *a: opened.add(a[0]) or original(*a))
+    for rank in range(4):
+        opened.clear()
+        found += column(batches(data, 2, shuffle=True, rank=rank, world_size=4), "cls")
+        assert pack is not bytes or len(opened) <= 150 + 3 * 16
+    assert sorted(found) == list(range(sum(sizes)))
+    assert ("every rank may stop to read all of it" in caplog.text) == (pack is not bytes)

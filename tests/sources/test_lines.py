@@ -198,3 +198,31 @@ def test_fewer_books_than_lanes_are_warned_of(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("a book")
     dl.Loader(Text(tmp_path, by="file").pack(8).cycle()).state_dict()
     assert "1 documents for 64 lanes" in caplog.text
+
+
+class Double(dl.transforms.TensorTransform):
+    def apply(self, value):
+        value *= 2
+        return value
+
+
+@pytest.mark.parametrize("verb", ["filter", "map"])
+def test_a_transform_that_edits_in_place_is_not_undone(tmp_path, verb):
+    (tmp_path / "a.jsonl").write_text('{"data": 1}\n{"data": 2, "more": 0}\n')
+    data = getattr(JSONL(tmp_path, scan=False).map(Double()), verb)(dict).interleave(lanes=1)
+    assert values(batches(data, 2), "data") == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.jsonl.gz", b"", "it is empty"),
+        ("a.jsonl.zst", b"", "it is empty"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "it is compressed"),
+        ("a.jsonl", b"PAR1\x15\x04", "it is Parquet"),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name, contents, message):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(dl.DataError, match=f"{name}.*{message}"):
+        batches(JSONL(tmp_path, scan=False))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -87,22 +87,25 @@ class Chains:
         ends = origin and origin.reading.ends and not pipeline.cycled
         place, while_empty = origin and origin.place, patience.check if pipeline.cycled else None
         for number, stage in enumerate(stages, start=1):
-            pending.append(stage)
-            if (regroups := stage.verb in ("pack", "batch_by")) or number == len(stages):
-                facts = (
+            regroups, key = stage.verb in ("pack", "batch_by"), (seed, epoch, lane, number)
+            packed: list[str] = []  # the names of the fields
+            bound = partial(stage.function, names=packed)  # type: ignore[call-arg]
+            pending.append(Stage("pack", bound) if stage.verb == "pack" else stage)
+            if regroups or number == len(stages):
+                how = Stages(
+                    pending,
+                    self.owned,
                     pipeline.max_skipped,
                     _sparse(pipeline),
                     place,
-                    None if ends else patience.check,
+                    while_barren=None if ends else patience.check,
+                    wants_many=regroups and not pipeline.lanes and self.lanes > 1,
                 )
-                key = seed, epoch, lane, number
-                last = Staged(
-                    last, Stages(pending, self.owned, *facts), (b"stages", *key), lane, self.witness
-                )
-                if regroups:
-                    nbytes = (pipeline.memory or 0) // self.lanes
-                    last = _regrouped(last, source, stage, (b"pool", *key), nbytes)
+                last = Staged(last, how, (b"stages", *key), lane, self.witness)
                 pending, place, patience = [], None, replace(patience, first=False)
+            if regroups:
+                nbytes = (pipeline.memory or 0) // self.lanes
+                last = _regrouped(last, source, stage, packed, (b"pool", *key), nbytes)
         return Chain(source, last, while_empty)
 
     def _source(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, direct: bool) -> Source:
@@ -126,10 +129,12 @@ class Chains:
         return Shared(origin.groups.setdefault((epoch, lane % groups), new), lane, lanes)
 
 
-def _regrouped(inner: Windows, source: Source, stage: Any, key: Any, nbytes: int) -> Windows:
+def _regrouped(
+    inner: Windows, source: Source, stage: Any, names: list[str], key: Any, nbytes: int
+) -> Windows:
     if stage.verb == "batch_by":
         return Grouped(inner, source, stage.function.budget, key, nbytes)
-    tokens, packer = SameFields(inner), stage.function
+    tokens, packer = SameFields(inner, names), stage.function
     return Packed(tokens, packer) if packer.split else Fitted(tokens, packer, key, nbytes)
 
 
@@ -144,7 +149,15 @@ def _stages(pipeline: Pipeline) -> tuple[Stage, ...]:
 
 def _all_compact(mixture: Mixture) -> bool:
     """Whether rows can be mixed as they are, and unfolded afterwards."""
-    return all(_stages(each)[-1:] == (UNFOLD,) for each in mixture.pipelines.values())
+    compact = all(_stages(each)[-1:] == (UNFOLD,) for each in mixture.pipelines.values())
+    packers: Any = (
+        s.function
+        for p in mixture.pipelines.values()
+        for q in p.walk()
+        for s in q.stages
+        if s.verb == "pack"
+    )
+    return compact and len({packer.length for packer in packers}) == 1
 
 
 def _sparse(pipeline: Pipeline) -> bool:

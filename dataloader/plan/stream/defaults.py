@@ -64,7 +64,7 @@ def lay_out(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int) -> La
     chooser = Chooser(measure, pipeline.lanes or PLAIN_LANES, 1, False)
     resolved = chooser.resolve(pipeline, batch_size, shuffle, seed)
     (reading,) = chooser.readings
-    marked = not reading.sized or bool(reading.nbytes)
+    marked = not reading.sized or bool(reading.nbytes) or has_state(resolved.source)
     lanes = Lanes(reading.groups or chooser.lanes, (reading,), marked=marked)
     return Layout(resolved, lanes, [*chooser.sizes, sizes], size, first)
 
@@ -221,7 +221,11 @@ class Chooser:
             opened, block = (LIGHT_SHARDS, LIGHT_BLOCK) if light else (OPEN_SHARDS, BLOCK)
             mixed = min(MAX_MIXED, max(2, opened // groups))
         block = max(1, min(block, nbytes // (mixed << 10)))  # even a small window has one of each
-        return changed(reading, window=window, mixed=mixed, block=block)
+        reading = changed(reading, window=window, mixed=mixed, block=block)
+        if not self.recounted and is_built_in(source) and (each := source.sample_bytes()):
+            # Where a count bounds the memory, a rank can enter a lane at the shards that are open.
+            return changed(reading, window=max(1, min(window, nbytes // each)), nbytes=0)
+        return reading
 
     def _groups(self, pipeline: Pipeline, reading: Reading) -> int:
         shards = max(1, reading.shards)

@@ -37,7 +37,8 @@ class Window:
     stop: int
     samples: Samples
     nbytes: int
-    mark: tuple[int, Any]  # where it started before any trimming, and the chain's mark there
+    # Where it started before any trimming, the chain's mark there, and how far into a mix it drew.
+    mark: tuple[int, Any, int]
     taken: int = 0
 
     def part(self, start: int, stop: int) -> Samples:
@@ -85,9 +86,8 @@ class Reader:
         samples = chain.next(stop - self.have if start <= self.have else 0)
         self.ended = samples is None
         if samples is not None and (count := fields.count(samples)):
-            window = Window(
-                self.have, self.have + count, samples, memory.weigh(samples), (self.have, mark)
-            )
+            origin = self.have, mark, chain.source.reached
+            window = Window(self.have, self.have + count, samples, memory.weigh(samples), origin)
             self._windows.append(window)
             self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
 
@@ -133,13 +133,12 @@ class Reader:
         """The latest from which each of these can be reached, with its place. None comes twice."""
         starts, stop = [], samples[-1] + 1
         if not (self.failure or self.ended):
-            starts.append((self.have, self._chain.mark()))
+            starts.append((self.have, self._chain.mark(), self._chain.source.reached))
         for window in reversed(self._windows):
             if starts and starts[-1][0] <= samples.start:
                 break
             starts.append(window.mark)
-        reached = self._chain.source.reached
-        for have, state in starts:
+        for have, state, reached in starts:
             if served := [at for at, sample in enumerate(samples) if have <= sample < stop]:
                 yield served[0], Mark(*self.key, have, msgspec.msgpack.encode(state), reached, stop)
             stop = min(stop, have)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dataloader.data import fields, joining, memory
 from dataloader.data.context import Key
-from dataloader.data.failure import Failed, Failure, printable
+from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.grouping import batch_ends
 from dataloader.data.packing import Packer
@@ -21,34 +21,23 @@ LEAST = 1 / 8  # of that is pooled even where it passes the memory
 
 
 class SameFields(Windows):
-    """The first window of tokens decides which fields are packed.
+    """Keeps in the marks the `names` of the fields that a lane packs, which its first window sets.
 
     In a later one, another field may be as long as the tokens by chance.
     """
 
-    def __init__(self, tokens: Windows) -> None:
-        self._tokens = tokens
-        self._names: list[str] = []
+    def __init__(self, tokens: Windows, names: list[str]) -> None:
+        self._tokens, self._names = tokens, names
 
     def mark(self) -> Any:
-        return self._tokens.mark(), self._names
+        return self._tokens.mark(), tuple(self._names)
 
     def restore(self, mark: Any) -> None:
-        inner, self._names = mark
+        inner, self._names[:] = mark
         self._tokens.restore(inner)
 
     def next(self) -> Samples | None:
-        if not isinstance(window := self._tokens.next(), dict):
-            return window
-        self._names = self._names or list(window)
-        if missing := [name for name in self._names if name not in window]:
-            message = (
-                f"pack failed: field {missing[0]!r} is as long as the tokens in some documents "
-                "only. Remove it with .map(f); or name it in pad={...}, which makes the others bad "
-                "samples"
-            )
-            raise Failed(Failure(printable(message), stage="pack"))
-        return {name: window[name] for name in self._names}
+        return self._tokens.next()
 
 
 class Packed(Windows):

@@ -1,6 +1,7 @@
 """The stages that run in a lane, a small window at a time. A sample that fails may be dropped."""
 
 import math
+import reprlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,13 @@ from dataloader.plan.stream.windows import Slices, Windows, Witness
 # that the cost of a window is small beside a tokenizer's.
 WINDOW = 32
 PACKED_WINDOW = 256  # where packing is all that is done
+FEW = 64
+_TOO_FEW = (
+    f"a lane has ended with under {FEW} samples for .pack or .batch_by, so its rows or batches may "
+    "be far from full. If the whole dataset is small, add .interleave(lanes=1)"
+)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxdict, _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = 8, 60, 60, 2
 Origins = list[int] | None  # the input that each sample came from, as long as that is known
 
 
@@ -33,6 +41,7 @@ class Stages:
     place: Callable[[Any], str] | None  # names an input, where the source can
     # Told the inputs, as long as nothing has come of them.
     while_barren: Callable[[int, str], None] | None
+    wants_many: bool  # rows or batches follow, which a lane with few samples cannot fill
 
 
 class Staged(Windows):
@@ -55,9 +64,10 @@ class Staged(Windows):
         self._slices.restore(inner)
 
     def next(self) -> Samples | None:
-        if (inputs := self._slices.take(self._inputs_at_once)) is None or not (
-            count := fields.count(inputs)
-        ):
+        inputs = self._slices.take(self._inputs_at_once)
+        if inputs is None and self._how.wants_many and 0 < self._taken < FEW:
+            self._witness.notices.append(Notice.of("advice", _TOO_FEW))
+        if inputs is None or not (count := fields.count(inputs)):
             return inputs
         self._witness.watch.lap(self._witness.reading)
         self._inputs, self._count, dropped = fields.unpack(inputs), count, self._dropped
@@ -158,13 +168,12 @@ class Staged(Windows):
         """Raises `Failed` unless `skip_errors` allows it."""
         where, index = f"a sample among {self._window()}", None
         if isinstance(origin, int):
-            where = f"input {self._taken + origin} of lane {self._lane}"
+            (record,) = fields.split(fields.view(self._inputs, origin, origin + 1))
             if self._how.place:
-                record = fields.split(self._inputs)[origin]
-                where, index = (
-                    self._how.place(record),
-                    int(record["index"]) if isinstance(record, dict) else None,
-                )
+                where = self._how.place(record)
+                index = int(record["index"]) if isinstance(record, dict) else None
+            else:  # its place in a shuffled lane would not help to find it
+                where = f"input {self._taken + origin} of lane {self._lane} ({_outline(record)})"
         where = "a sample" if where in str(error) else where
         failure, share = Failure.of(error, stage.name, where, index), self._how.max_skipped
         if share is None or not skippable(error):
@@ -183,6 +192,12 @@ class Staged(Windows):
 
     def _window(self) -> str:
         return f"inputs {self._taken} to {self._taken + self._count - 1} of lane {self._lane}"
+
+
+def _outline(sample: Any) -> str:
+    """The start of a sample, on one line."""
+    with np.printoptions(threshold=6, legacy="1.25"):
+        return " ".join(_BRIEF.repr(sample).split())
 
 
 def _samples_of(result: Any) -> Any:

@@ -283,6 +283,33 @@ def test_workers_beyond_the_lanes_do_not_repeat_a_costly_read(tmp_path):
         assert "more would not help" in loader.stats()["verdict"]
 
 
+@pytest.mark.parametrize(("before", "after"), [("image/png", "image/gif"), ({1}, {2})])
+@pytest.mark.parametrize("verb", ["filter", "batch_by"])
+def test_marks_are_not_used_after_an_edit_of_what_a_function_holds(verb, before, after):
+    def build(held):
+        arguments = [lambda sample: len(held), 20][: 1 + (verb == "batch_by")]
+        return getattr(Stateful([900]), verb)(*arguments).cycle().interleave(lanes=1)
+
+    with loading(build(before)) as loader:
+        assert len(list(islice(loader, 20))) == 20
+        state = loader.state_dict()
+    assert batches(build(before), limit=1, state=state)
+    with pytest.warns(match="read again"):
+        batches(build(after), limit=1, state=state)
+
+
+def test_resuming_just_after_a_repeated_epoch_is_cheap(tmp_path):
+    tally, options = Tally(tmp_path), {"repeat": True, "world_size": 2, "rank": 0}
+    data = Stateful([3000, 3000, 1500, 3500], hook=tally).filter(keep).interleave(lanes=4)
+    with loading(data, 16, **options) as loader:
+        states = [loader.state_dict() for b in islice(loader, 232) if b.epoch or b.step > 227]
+    assert {state["epoch"] for state in states} == {0, 1}
+    for state in states:
+        before = len(tally.reads())
+        batches(data, 16, 4, state=state, **options)
+        assert len(tally.reads()) - before < 1000
+
+
 def test_marks_are_not_used_for_other_settings_but_are_for_other_paths():
     def multiple(sample, of, log):
         return sample["label"] % of == 0
@@ -294,7 +321,7 @@ def test_marks_are_not_used_for_other_settings_but_are_for_other_paths():
         assert len(list(islice(loader, 20))) == 20
         state = loader.state_dict()
     assert contents(batches(build(3, "/there"), 8, 1, state=state)[0]) == contents(
-        batches(build(3, "/"), 8, 21)[20]
+        batches(build(3, "/here"), 8, 21)[20]
     )
     with pytest.warns(match="read again"):
         (found,) = batches(build(2, "/here"), 8, 1, state=state)

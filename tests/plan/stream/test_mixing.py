@@ -148,3 +148,21 @@ def test_sources_of_other_types_give_the_same_batches_in_runs():
     data = mix({name: each.stream() for name, each in parts.items()}, [40, 1]).interleave(lanes=1)
     inline, served = (list(map(contents, batches(data, 8, 900, workers=n))) for n in (0, 1))
     assert inline == served
+
+
+def test_a_state_is_refused_if_the_sources_are_listed_in_another_order():
+    with loading(mix(sources("streams"), [1, 1]), 3) as loader:
+        state = loader.state_dict()
+    with pytest.raises(dl.ConfigError, match="sources was 'a, b' and is 'b, a'"):
+        batches(mix(dict(reversed(sources("streams").items())), [1, 1]), 3, 1, state=state)
+
+
+def test_how_far_a_mix_had_drawn_does_not_follow_the_prefetching():
+    def build(weights):
+        return mix(sources("streams"), weights).filter(bool).interleave(lanes=4)
+
+    with loading(build([1, 1]), 8, workers=2) as loader:
+        assert len(list(islice(loader, 1500))) == 1500
+        state = loader.state_dict()
+    with pytest.raises(dl.ConfigError, match="its position, 12032"):  # 94 windows in each lane
+        batches(build([1, 3]), 8, 1, state=state)

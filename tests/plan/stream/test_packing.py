@@ -109,7 +109,7 @@ def test_a_long_document_is_laid_out_in_parts():
     ("sample", "options", "message"),
     [
         ({"input_ids": [1] * 9}, {"split": False}, "9 tokens.*split=True.*filter"),
-        ({"input_ids": [1] * 8}, {"split": False, "eos": 1}, "9 tokens"),
+        ({"input_ids": [1] * 8}, {"split": False, "eos": 1}, "9 tokens with eos"),
         ({"input_ids": "text"}, {}, "Tokenize"),
         ({"input_ids": [0.5]}, {}, "list of integers"),
         ({"input_id": [1]}, {}, "no field 'input_ids'.*did you mean"),
@@ -119,7 +119,9 @@ def test_a_long_document_is_laid_out_in_parts():
 def test_a_bad_document_is_named_or_dropped(sample, options, message):
     good = {"input_ids": [5], "labels": [5]}
     data = from_generator(lambda: [good, sample, good]).pack(8, **options).interleave(lanes=1)
-    with pytest.raises(dl.DataError, match=f"pack failed on input 1 of lane 0.*{message}"):
+    with pytest.raises(
+        dl.DataError, match=f"pack failed on input 1 of lane 0 .{{'input_id.*{message}"
+    ):
         batches(data)
     assert column(batches(data.skip_errors()), "input_ids")[0].count(5) == 2
 
@@ -127,5 +129,44 @@ def test_a_bad_document_is_named_or_dropped(sample, options, message):
 def test_the_first_documents_decide_which_fields_go_along():
     documents = [{"input_ids": [1] * (3 + (n >= 256)), "box": [0] * 4} for n in range(300)]
     assert list(packed(documents, 8)) == ["input_ids", "position_ids", "segment_ids"]
-    with pytest.raises(dl.DataError, match=r"'box' is as long as the tokens in some.*pad="):
+    with pytest.raises(dl.DataError, match=r"'box' must be.*as in other documents.*remove it"):
         packed(documents[256:] * 6 + documents, 8)
+
+
+@pytest.mark.parametrize("at", [0, 290])
+@pytest.mark.parametrize("odd", [{}, {"mask": [1]}, {"mask": None}])
+def test_one_odd_document_is_bad_and_takes_no_field_from_the_others(at, odd):
+    documents = [{"input_ids": [5, 6], "mask": [0, 1]} for _ in range(300)]
+    documents.insert(at, {"input_ids": [7, 7]} | odd)
+    data = from_generator(lambda: documents).pack(4).interleave(lanes=1)
+    with pytest.raises(dl.DataError, match=f"input {at} of lane 0.*'mask' must be"):
+        batches(data)
+    assert column(batches(data.skip_errors(), 8), "mask") == [[0, 1, 0, 1]] * 150
+
+
+def test_one_number_pads_only_the_tokens():
+    rows = packed([{"input_ids": [5, 6], "mask": [1, 1]}], 4, eos=9, pad=9)
+    assert (rows["input_ids"], rows["mask"]) == ([[5, 6, 9, 9]], [[1, 1, 0, 0]])
+
+
+def test_sources_of_other_lengths_and_fields_can_be_mixed():
+    plain = from_generator(lambda: [{"input_ids": [1, 2]}])
+    labelled = from_generator(lambda: [{"input_ids": [3, 4], "labels": [3, 4]}])
+    data = dl.datasets.mix({"a": plain.pack(2), "b": labelled.pack(2)}, [1, 1])
+    absent, labels = batches(data, 2, 1)[0]["labels"]
+    assert (absent, labels.tolist(), labels.dtype) == (None, [3, 4], np.int64)
+    data = dl.datasets.mix({"a": plain.pack(2), "b": plain.pack(4)}, [1, 1])
+    for field in "input_ids", "position_ids", "segment_ids":
+        data = data.map(dl.transforms.Pad(field))
+    assert batches(data, 2, 1)[0]["input_ids"].tolist() == [[1, 2, 0, 0], [1, 2, 1, 2]]
+
+
+@pytest.mark.parametrize(("lanes", "told"), [(None, 1), (1, 0)])
+def test_a_small_set_in_many_lanes_is_told_to_use_fewer(caplog, lanes, told):
+    batches(Shards([200]).map(document).pack(64).interleave(lanes), 8)
+    assert caplog.text.count("add .interleave(lanes=1)") == told
+
+
+def test_text_is_not_taken_for_a_flag():
+    with pytest.raises(dl.ConfigError, match="split must be True or False"):
+        Shards([1]).pack(8, split="false")

@@ -323,3 +323,22 @@ def test_filter_and_mix_leave_columns_as_they_are():
             [0, 1, 2] * 2,
             [0, 0, 1, 1, 2, 2],
         )
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_runs_of_batches_that_straddle_two_lanes(world_size):
+    data = Numbers(40_000).filter(bool).interleave(lanes=2).cycle(6002)
+    sequence = column(batches(Numbers(40_000).filter(bool).interleave(lanes=2).cycle(), 4, 3001))
+    with loading(data, 4, workers=2, rank=0, world_size=world_size, last_batch="drop") as loader:
+        loader.set_epoch(1)
+        found = [batch["label"].tolist() for batch in loader]
+    starts = range(6002, 12_004 - 4 * world_size + 1, 4 * world_size)
+    assert found == [sequence[start : start + 4] for start in starts]
+
+
+@pytest.mark.parametrize(
+    ("length", "message"), [(len, "len counts its fields"), (list, "must return a number")]
+)
+def test_a_function_that_gives_no_length_is_refused(length, message):
+    with pytest.raises(dl.DataError, match=message):
+        batches(Numbers(9).batch_by(length, 20))
