@@ -149,6 +149,8 @@ class Pool:
                 )
                 + "They need the same modules and files as the process that built it"
             ) from error
+        # Only if this is unset does `tokenizers` give up, after a fork, a thread that it has lost.
+        os.environ.pop("TOKENIZERS_PARALLELISM", None)
         threadpoolctl.threadpool_limits(1)
         system.keep_freed_memory()
         gc.freeze()  # a collection writes to every object, which would copy the shared pages

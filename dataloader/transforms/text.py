@@ -114,7 +114,7 @@ def _fetch(name: str) -> str:
 
 @lru_cache(maxsize=8)
 def _encoder(json: str) -> Encode:
-    """Neither way starts threads in a worker: the workers are the parallelism."""
+    """In a worker, one thread runs at a time: the workers are the parallelism."""
     tokenizer = require("tokenizers", "text").Tokenizer.from_str(json)
     if hasattr(tokenizer, "compile"):  # from version 1.0
         tokenizer.padding = tokenizer.truncation = None
@@ -122,6 +122,8 @@ def _encoder(json: str) -> Encode:
         return lambda texts: [np.from_dlpack(encode(text).ids_dlpack) for text in texts]
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    fast = tokenizer.encode_batch_fast  # the only call that computes no offsets
+    # The only call that computes no offsets. Half its time is malloc's, so it gains from running
+    # on the library's own thread: that has a heap which the lanes' samples do not fragment.
+    fast = tokenizer.encode_batch_fast
     # `array` reads a list of ints in a third of numpy's time.
     return lambda texts: [np.array(array("I", each.ids), np.int64) for each in fast(texts)]

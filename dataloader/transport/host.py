@@ -21,7 +21,7 @@ ONE_THREAD = dict.fromkeys(
         "VECLIB_MAXIMUM_THREADS",
     ],
     "1",
-) | {"TOKENIZERS_PARALLELISM": "false"}
+)
 
 
 def _cgroup_limits(root: Path, v1: list[str], v2: list[str]) -> Iterator[list[int]]:

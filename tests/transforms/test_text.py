@@ -1,5 +1,6 @@
 """Tokenize, against Hugging Face's own calls."""
 
+import importlib
 from pathlib import Path
 
 import numpy as np
@@ -61,3 +62,20 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     ):
         with pytest.raises(dl.ConfigError, match=message):
             Tokenize(given)
+
+
+def test_workers_tokenize_after_their_pool_has(gpt2, tmp_path, monkeypatch):
+    """A module that encodes on import starts a thread in the pool, which no worker inherits."""
+    (tmp_path / "encodes_on_import.py").write_text(
+        "from tokenizers import Tokenizer\n"
+        f"Tokenizer.from_file({gpt2!r}).encode_batch(['a', 'b'])\n"
+        "def keep(batch):\n"
+        "    return batch\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    keep = importlib.import_module("encodes_on_import").keep
+    data = Arrays(text=["Hello world"] * 4).map(Tokenize(gpt2)).map_batches(keep)
+    with dl.Loader(data, 4, workers=1) as loader:
+        (batch,) = loader
+        assert np.array_equal(batch["input_ids"], [[15496, 995]] * 4)
