@@ -18,7 +18,8 @@ LANE_BYTES = 4 << 20  # the same for each of very many lanes, whose runs would b
 MAX_RUN = 64
 # A lane makes several batches in one go, whatever their cost. For a trainer that waits, shorter
 # runs only add messages, and leave a worker idle when its next window is not asked for yet.
-MIN_LANE_RUN = 4
+# Runs of slow batches are still cut to this time, or the batches would arrive in bursts.
+MIN_LANE_RUN, LANE_RUN_SECONDS = 4, 0.25
 # Longer runs take more memory, so they are only for a trainer whose own step is shorter than this.
 QUICK_STEP, MAX_QUICK_RUN = 0.0005, 256
 RUNS_PER_WORKER = 3  # one being made, one waiting behind it, one on its way to the trainer
@@ -72,7 +73,8 @@ class Costs:
         # Where lanes work a window at a time, short runs would not make the work any more even.
         seconds = RUN_SECONDS * (2 if self._depth else 1)
         run = int(min(MAX_QUICK_RUN if quick else MAX_RUN, seconds / (self.seconds or 1)))
-        run = max(run, MIN_LANE_RUN) if self._depth and eager else run
+        if self._depth and eager:
+            run = max(run, int(min(MIN_LANE_RUN, LANE_RUN_SECONDS / (self.seconds or 1))))
         earned = 1 + client.spent // (SPENT_PER_EAGER_RUN if eager else SPENT_PER_RUN)
         # Neighbouring batches go to different affinities, and each of those should get a run.
         world_size = client.hello.world_size

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dataloader.coordinator.pace import Costs
+from dataloader.coordinator.records import Client
 from dataloader.coordinator.state import Coordinator
 from dataloader.execute.interface import Maker
 from dataloader.plan.orders import Order
@@ -109,3 +111,15 @@ def test_a_worker_tells_its_batches_from_their_slab(address):
     assert 0 < long.allocating < long.seconds
     assert short.nbytes == long.nbytes >= 3 * MIB
     assert short.filled == pytest.approx(MIB, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "starved", "run"), [(0.05, True, 4), (0.05, False, 1), (1, True, 1)]
+)
+def test_a_waiting_trainer_gets_runs_from_each_lane_unless_batches_are_slow(seconds, starved, run):
+    lanes = 8
+    costs = Costs(lanes, depth=2)
+    costs.record(m.Done(0, 1, 1000, seconds))
+    client = Client(None, m.ClientHello("", 1, None, 1 << 60), spent=1000, starved=starved)
+    pace, _ = costs.pace(client, workers=2, clients=1)
+    assert -(-pace.renewal // lanes) == run
