@@ -12,6 +12,7 @@ from dataloader.cli.screen import counted, show, table, text
 from dataloader.cli.tracing import Sight
 from dataloader.data.dataset import unwrap, wrap
 from dataloader.data.pipeline import Mixture, Pipeline
+from dataloader.data.weights import Schedule
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.layout import Reading
 
@@ -28,7 +29,7 @@ class Trace:
 def run(file: Path, number: int | None, save: Path | None) -> None:
     with config.load(file) as keywords:
         traces, spec = _trace(keywords, range(BATCHES) if number is None else [number])
-        _try_later_sources(pipeline := unwrap(keywords["dataset"]))
+        _try_later_sources(keywords, pipeline := unwrap(keywords["dataset"]))
     first = next(iter(traces))
     show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
     if save:
@@ -82,16 +83,17 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
     return traces, spec
 
 
-def _try_later_sources(pipeline: Pipeline) -> None:
+def _try_later_sources(keywords: config.Table, pipeline: Pipeline) -> None:
     """A source that starts at weight 0 might otherwise first fail days into a run."""
     if not isinstance(mixture := pipeline.source, Mixture):
         return
-    for name, inner in mixture.pipelines.items():
+    names = list(mixture.pipelines)
+    for name in mixture.schedule.names:
         if not mixture.schedule.steps[0][1].get(name):
-            limit = pipeline.max_skipped if inner.max_skipped is None else inner.max_skipped
-            source = wrap(replace(inner, max_skipped=limit, cycled=True))
+            alone = Schedule(names, {each: int(each == name) for each in names}, None)
+            dataset = wrap(replace(pipeline, source=replace(mixture, schedule=alone)))
             try:
-                with dl.Loader(source, workers=0, rank=0, world_size=1) as loader:
+                with config.loader(keywords, 0, dataset=dataset) as loader:
                     loader.peek()
             except dl.DataError as error:
                 raise dl.ConfigError(f"the source {name!r}: {_summary(error)}") from error

@@ -149,8 +149,9 @@ class Pool:
                 )
                 + "They need the same modules and files as the process that built it"
             ) from error
-        # Only if this is unset does `tokenizers` give up, after a fork, a thread that it has lost.
-        os.environ.pop("TOKENIZERS_PARALLELISM", None)
+        # If this is set, `tokenizers` trusts it, and would wait for a thread that a fork has lost.
+        if "TOKENIZERS_PARALLELISM" in os.environ:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
         threadpoolctl.threadpool_limits(1)
         system.keep_freed_memory()
         gc.freeze()  # a collection writes to every object, which would copy the shared pages

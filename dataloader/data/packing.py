@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ _MADE = FLAGS, "segment_ids"
 FIRST, PADDING = 1, 2  # the flags of a document's first token, and of a row's first unused one
 _TOKENIZE = "For text, add .map(transforms.Tokenize(...)) before .pack"
 _NARROW = np.iinfo(np.int32)
+ENOUGH = 16  # documents to tell a field that goes with the tokens from one as long by chance
+
+
+@dataclass
+class Choice:
+    """The fields that a lane packs, and how many documents they were chosen from."""
+
+    names: tuple[str, ...] = ()
+    documents: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,13 +62,9 @@ class Packer:
     def fingerprint(self) -> str:
         return f"{self.length} of {self.field}, eos={self.eos}, split={bool(self.split)}"
 
-    def __call__(self, documents: Samples, names: list[str] | None = None) -> Fields:
-        """Their tokens, with `eos` after each document.
-
-        `names` are the fields that the lane packs. If there are none yet, these documents set them.
-        """
-        columns, names = _columns(documents), [] if names is None else names
-        names[:] = names or self._fields_to_pack(columns)
+    def __call__(self, documents: Samples, choice: Choice | None = None) -> Fields:
+        """Their tokens, with `eos` after each document. A lane's first ones make its `choice`."""
+        columns, choice = _columns(documents), choice or Choice()
         if self.field not in columns:
             hint = f". {_TOKENIZE}" if "text" in columns else ""
             raise ValueError(
@@ -77,10 +83,10 @@ class Packer:
                 f"row {self.length}. Pass split=True, raise the length, cut such documents with "
                 ".map(f) or drop them with .filter(f)"
             )
+        if choice.documents < ENOUGH:
+            self._choose(choice, columns, lengths)
         tokens = {self.field: self._joined(ids, self.eos, self._filler(self.field))}
-        for name in names:
-            if name == self.field or name in _MADE:
-                continue
+        for name in choice.names:
             other = _sequences(columns.get(name), "biuf")
             if not other or list(map(len, other)) != lengths:
                 raise ValueError(self._misfit(name, columns))
@@ -97,17 +103,24 @@ class Packer:
     def _filler(self, name: str) -> Any:
         return self._pads.get(name, 0)
 
-    def _fields_to_pack(self, columns: dict[str, Any]) -> list[str]:
+    def _choose(self, choice: Choice, columns: dict[str, Any], lengths: list[int]) -> None:
         """Those in `pad`, and those as long as the tokens in most documents: one may be bad."""
-        lengths = _lengths(columns.get(self.field))
-        if not (documents := {at: size for at, size in enumerate(lengths) if size is not None}):
-            return []
-        fitting = (
-            name
+        shares = {
+            name: sum(map(eq, _lengths(column), lengths)) / len(lengths)
             for name, column in columns.items()
-            if 2 * len(documents.items() & enumerate(_lengths(column))) > len(documents)
-        )
-        return list(dict.fromkeys([*fitting, *self._pads]))
+        } | dict.fromkeys(self._pads, 1.0)
+        others = [name for name in shares if name != self.field and name not in _MADE]
+        names = tuple(name for name in others if shares[name] > 0.5)
+        changed = set(names) ^ set(choice.names) if choice.documents else set()
+        if unclear := changed | {name for name in others if shares[name] == 0.5}:
+            # A ConfigError is never skipped. A wrong guess would lose a field, or good documents.
+            name = min(unclear)
+            raise ConfigError(
+                f"field {name!r} is as long as {self.field!r} in only some of the first documents. "
+                f"To pack it, name it, as in pad={{{name!r}: 0}}; to leave it out, remove it with "
+                ".map(f)"
+            )
+        choice.names, choice.documents = choice.names or names, choice.documents + len(lengths)
 
     def _misfit(self, name: str, columns: dict[str, Any]) -> str:
         message = f"field {name!r} must be numbers, as many as {self.field!r} has"

@@ -23,7 +23,7 @@ class FileStream(StreamDataset):
     cheap_to_keep_open = False
     most_samples: int | None = None  # if that is known, and its size is not
 
-    def sample_bytes(self) -> int | None:
+    def _sample_bytes(self) -> int | None:
         """About how large a sample is, if that can be told without reading any."""
         return None
 

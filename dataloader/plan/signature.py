@@ -57,10 +57,12 @@ def stamp(stages: Iterable[Stage]) -> str:
     """Of the stages that run in a stream's lanes. Marks are good only for the same ones.
 
     It leaves out what may change while they do the same: paths, and the code of libraries. A stage
-    with a `fingerprint` is known by that alone.
+    with a `fingerprint` is known by that alone, unless it is one of ours that has other settings.
     """
     stages, found = tuple(stages), list[Any]()
-    unknown = (s for s in stages if s.verb == "batch_by" or not fingerprint_of(s.function))
+    unknown = (
+        s for s in stages if s.verb in ("pack", "batch_by") or not fingerprint_of(s.function)
+    )
     for each in _walk(Pipeline(None, tuple(unknown))):
         if isinstance(each, CodeType):
             found += [] if _is_library(each) else [_outline(each)]
@@ -108,10 +110,13 @@ def _walk(pipeline: Pipeline) -> Iterator[Any]:
             elif isinstance(value, list | tuple | dict):
                 items = islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
                 waiting += ((item, is_setting) for item in (len(value), *items))
+                if isinstance(value, dict) and is_setting and len(value) <= MAX_ITEMS:
+                    waiting.append(({key for key in value if isinstance(key, str)}, True))
             elif isinstance(value, set | frozenset):  # its own order differs between processes
                 if is_setting:
-                    plain = (repr(item) for item in value if isinstance(item, _SCALARS))
-                    yield len(value), heapq.nsmallest(MAX_ITEMS, plain)
+                    plain = (item for item in value if isinstance(item, _SCALARS))
+                    first = heapq.nsmallest(MAX_ITEMS, plain, key=repr)
+                    waiting += ((item, True) for item in (len(value), *first))
             elif id(value) not in seen and not isinstance(value, ModuleType):
                 seen[id(value)] = value
                 if isinstance(value, FunctionType):

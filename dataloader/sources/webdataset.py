@@ -54,7 +54,7 @@ class WebDataset(Files):
     def shard_size(self, shard: int) -> int | None:
         return None if self._sizes is None else int(self._sizes[shard])
 
-    def sample_bytes(self) -> int | None:
+    def _sample_bytes(self) -> int | None:
         """From the sizes of a few shards' files. A gzipped one's says too little."""
         if self._sizes is None:
             return None

@@ -35,6 +35,12 @@ def halve(sample):
 def needs_label(sample):
     return sample["label"]
 
+def boxed(sample):
+    return {{"box": range(sample["label"])}}
+
+def unboxed(sample):
+    return {{"label": sample["box"].stop}}
+
 def unseeded(sample):
     return {{**sample, "noise": np.random.default_rng().random()}}
 
@@ -226,6 +232,20 @@ def test_check_tries_a_source_that_comes_in_later(config):
     with path.open("a") as file:
         file.write('transforms = [{type = "own:halve"}, {type = "own:needs_label"}]')
     assert "the source 'later': needs_label failed" in run("check", path, status=1)
+
+
+def test_check_tries_a_later_source_with_the_stages_that_follow_the_mix(config):
+    source = '{type = "own:stream", size = 9, transforms = [{type = "own:boxed"}]}'
+    (path := config()).write_text(
+        f"""transforms = [{{type = "own:unboxed"}}]
+        [dataset]
+        type = "mix"
+        weights = [1, 0]
+        changes.40 = [1, 1]
+        datasets = {{now = {source}, later = {source}}}
+        """
+    )
+    assert "Reproducible" in run("check", path)
 
 
 def test_check_a_stream(config):

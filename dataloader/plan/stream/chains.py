@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from dataloader.data.batch import Indices
 from dataloader.data.context import digest_text
 from dataloader.data.fields import Samples
-from dataloader.data.packing import Unfold
+from dataloader.data.packing import Choice, Unfold
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import Stage
 from dataloader.plan.stream.barren import Patience
@@ -88,8 +88,8 @@ class Chains:
         place, while_empty = origin and origin.place, patience.check if pipeline.cycled else None
         for number, stage in enumerate(stages, start=1):
             regroups, key = stage.verb in ("pack", "batch_by"), (seed, epoch, lane, number)
-            packed: list[str] = []  # the names of the fields
-            bound = partial(stage.function, names=packed)  # type: ignore[call-arg]
+            choice = Choice()
+            bound = partial(stage.function, choice=choice)  # type: ignore[call-arg]
             pending.append(Stage("pack", bound) if stage.verb == "pack" else stage)
             if regroups or number == len(stages):
                 how = Stages(
@@ -105,7 +105,7 @@ class Chains:
                 pending, place, patience = [], None, replace(patience, first=False)
             if regroups:
                 nbytes = (pipeline.memory or 0) // self.lanes
-                last = _regrouped(last, source, stage, packed, (b"pool", *key), nbytes)
+                last = _regrouped(last, source, stage, choice, (b"pool", *key), nbytes)
         return Chain(source, last, while_empty)
 
     def _source(self, pipeline: Pipeline, epoch: int, lane: int, seed: int, direct: bool) -> Source:
@@ -130,11 +130,11 @@ class Chains:
 
 
 def _regrouped(
-    inner: Windows, source: Source, stage: Any, names: list[str], key: Any, nbytes: int
+    inner: Windows, source: Source, stage: Any, choice: Choice, key: Any, nbytes: int
 ) -> Windows:
     if stage.verb == "batch_by":
         return Grouped(inner, source, stage.function.budget, key, nbytes)
-    tokens, packer = SameFields(inner, names), stage.function
+    tokens, packer = SameFields(inner, choice), stage.function
     return Packed(tokens, packer) if packer.split else Fitted(tokens, packer, key, nbytes)
 
 

@@ -222,7 +222,7 @@ class Chooser:
             mixed = min(MAX_MIXED, max(2, opened // groups))
         block = max(1, min(block, nbytes // (mixed << 10)))  # even a small window has one of each
         reading = changed(reading, window=window, mixed=mixed, block=block)
-        if not self.recounted and is_built_in(source) and (each := source.sample_bytes()):
+        if not self.recounted and is_built_in(source) and (each := source._sample_bytes()):
             # Where a count bounds the memory, a rank can enter a lane at the shards that are open.
             return changed(reading, window=max(1, min(window, nbytes // each)), nbytes=0)
         return reading

@@ -10,7 +10,7 @@ from dataloader.data.context import Key
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.grouping import batch_ends
-from dataloader.data.packing import Packer
+from dataloader.data.packing import Choice, Packer
 from dataloader.plan.shuffle import sort_by_hash
 from dataloader.plan.stream.windows import Slices, Source, Windows
 
@@ -21,19 +21,20 @@ LEAST = 1 / 8  # of that is pooled even where it passes the memory
 
 
 class SameFields(Windows):
-    """Keeps in the marks the `names` of the fields that a lane packs, which its first window sets.
+    """Keeps in the marks which fields a lane packs, as its first documents have decided.
 
     In a later one, another field may be as long as the tokens by chance.
     """
 
-    def __init__(self, tokens: Windows, names: list[str]) -> None:
-        self._tokens, self._names = tokens, names
+    def __init__(self, tokens: Windows, choice: Choice) -> None:
+        self._tokens, self._choice = tokens, choice
 
     def mark(self) -> Any:
-        return self._tokens.mark(), tuple(self._names)
+        return self._tokens.mark(), self._choice.names, self._choice.documents
 
     def restore(self, mark: Any) -> None:
-        inner, self._names[:] = mark
+        inner, names, self._choice.documents = mark
+        self._choice.names = tuple(names)
         self._tokens.restore(inner)
 
     def next(self) -> Samples | None:

@@ -196,7 +196,7 @@ class Staged(Windows):
 
 def _outline(sample: Any) -> str:
     """The start of a sample, on one line."""
-    with np.printoptions(threshold=6, legacy="1.25"):
+    with np.printoptions(threshold=6, legacy="1.21"):
         return " ".join(_BRIEF.repr(sample).split())
 
 

@@ -283,7 +283,9 @@ def test_workers_beyond_the_lanes_do_not_repeat_a_costly_read(tmp_path):
         assert "more would not help" in loader.stats()["verdict"]
 
 
-@pytest.mark.parametrize(("before", "after"), [("image/png", "image/gif"), ({1}, {2})])
+@pytest.mark.parametrize(
+    ("before", "after"), [("image/png", "image/gif"), ({1}, {2}), ({"a": 1}, {"b": 1})]
+)
 @pytest.mark.parametrize("verb", ["filter", "batch_by"])
 def test_marks_are_not_used_after_an_edit_of_what_a_function_holds(verb, before, after):
     def build(held):
@@ -315,7 +317,9 @@ def test_marks_are_not_used_for_other_settings_but_are_for_other_paths():
         return sample["label"] % of == 0
 
     def build(of, log):
-        return Stateful([900]).filter(partial(multiple, of=of, log=log)).cycle().interleave(lanes=2)
+        return (
+            Stateful([900]).filter(partial(multiple, of=of, log={log})).cycle().interleave(lanes=2)
+        )
 
     with loading(build(3, "/here"), 8) as loader:
         assert len(list(islice(loader, 20))) == 20
@@ -354,3 +358,17 @@ def test_other_ranks_marks_are_kept_through_short_epochs_and_a_close(tmp_path, a
     so_far = counted.work()
     batches(data, 8, 4, state=ranks[0].state_dict(), rank=1, world_size=2)
     assert counted.work() < 0.2 * so_far
+
+
+def test_marks_are_not_used_when_pack_is_told_of_other_fields():
+    def build(**options):
+        rows = ({"input_ids": [n] * 4, "mask": [1] * (3 + (n % 3 == 0))} for n in range(900))
+        data = dl.datasets.from_generator(list(rows).copy).pack(8, **options)
+        return data.skip_errors(0.9).cycle().interleave(lanes=1)
+
+    with loading(build(), 4) as loader:
+        assert len(list(islice(loader, 20))) == 20
+        state = loader.state_dict()
+    with pytest.warns(match="read again"):
+        (found,) = batches(build(pad={"mask": 0}), 4, 1, state=state)
+    assert found["input_ids"][0].tolist() == [480] * 4 + [483] * 4

@@ -69,7 +69,7 @@ def test_fields_of_the_same_length_go_along(split):
             "tags": [1],
             "n": 1,
         },
-        {"ids": [4], "labels": [4], "weight": [2.0], "text": "d", "tags": [1], "n": 2},
+        {"ids": [4], "labels": [4], "weight": [2.0], "text": "d", "tags": [], "n": 2},
     ]
     assert packed(documents, 7, field="ids", eos=9, split=split, pad={"labels": -100}) == {
         "ids": [[1, 2, 3, 9, 4, 9, 0]],
@@ -170,3 +170,21 @@ def test_a_small_set_in_many_lanes_is_told_to_use_fewer(caplog, lanes, told):
 def test_text_is_not_taken_for_a_flag():
     with pytest.raises(dl.ConfigError, match="split must be True or False"):
         Shards([1]).pack(8, split="false")
+
+
+@pytest.mark.parametrize("step", [16, 32])
+@pytest.mark.parametrize("name", ["labels", "box"])
+def test_a_field_is_not_chosen_or_dropped_on_one_documents_word(name, step):
+    """The filter leaves one or two documents in a window, and the first is misleading."""
+
+    def documents():
+        for n in range(320):
+            ids = [n + 1] * (5 if n else 4)
+            yield {"input_ids": ids, name: {"labels": [1] * 5, "box": [0] * 4}[name]}
+
+    kept = from_generator(documents).filter(lambda s: s["input_ids"][0] % step == 1)
+    with pytest.raises(dl.DataError, match=f"'{name}' is as long.*only some.*pad=.*remove it"):
+        batches(kept.pack(5).skip_errors().interleave(lanes=1))
+    if name == "labels":
+        found = batches(kept.pack(5, pad={name: -100}).skip_errors().interleave(lanes=1))
+        assert column(found, name) == [[1] * 5] * (320 // step - 1)
