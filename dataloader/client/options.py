@@ -5,7 +5,7 @@ from typing import Any
 
 from dataloader.client.devices import device_for
 from dataloader.client.service import check_last_batch
-from dataloader.errors import ConfigError, byte_count, seconds, whole
+from dataloader.errors import ConfigError, byte_count, flag, seconds, whole
 from dataloader.plan.shares import LastBatch, Steps
 from dataloader.plan.spec import Spec
 from dataloader.transport.messages import MAX_CREDITS, ClientHello
@@ -38,11 +38,10 @@ class Options:
             raise ConfigError(f"rank counts from 0 and must be below {world_size=}; got {rank=}")
         if prefetch is not None and whole("prefetch", prefetch, 1) > MAX_CREDITS:
             raise ConfigError(f"prefetch must be at most {MAX_CREDITS}, got {prefetch}")
-        if ordered not in (True, False):
-            raise ConfigError(f"ordered must be True or False, got {ordered!r}")
+        self.ordered = flag("ordered", ordered)
         check_last_batch(last_batch)
         self.rank, self.world_size, self.last_batch = int(rank), int(world_size), last_batch
-        self.prefetch, self.ordered = None if prefetch is None else int(prefetch), bool(ordered)
+        self.prefetch = None if prefetch is None else int(prefetch)
         nbytes = PREFETCH_BYTES if prefetch_bytes is None else prefetch_bytes
         self.prefetch_bytes = byte_count("prefetch_bytes", nbytes)
         self.timeout = None if timeout is None else seconds("timeout", timeout)

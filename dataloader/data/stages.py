@@ -98,13 +98,18 @@ class Stage:
     @property
     def name(self) -> str:
         name: str = getattr(self.function, "__name__", type(self.function).__name__)
-        if self.verb in ("pack", "batch_by"):
+        if self.regroups:
             return self.verb
         return f"{self.verb}({name})" if self.recounts else name
 
     @property
     def recounts(self) -> bool:
         return self.verb in ("filter", "flat_map", "pack", "batch_by")
+
+    @property
+    def regroups(self) -> bool:
+        """Whether several samples then become one row, or one batch."""
+        return self.verb in ("pack", "batch_by")
 
     @property
     def random(self) -> bool:

@@ -60,9 +60,7 @@ def stamp(stages: Iterable[Stage]) -> str:
     with a `fingerprint` is known by that alone, unless it is one of ours that has other settings.
     """
     stages, found = tuple(stages), list[Any]()
-    unknown = (
-        s for s in stages if s.verb in ("pack", "batch_by") or not fingerprint_of(s.function)
-    )
+    unknown = (s for s in stages if s.regroups or not fingerprint_of(s.function))
     for each in _walk(Pipeline(None, tuple(unknown))):
         if isinstance(each, CodeType):
             found += [] if _is_library(each) else [_outline(each)]

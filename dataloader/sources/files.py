@@ -23,6 +23,7 @@ BUFFER = 1 << 20  # the least that one request fetches
 LOCAL_BUFFER = 128 << 10
 MAX_CHECKED = 64  # of more URLs than this, only the first and last are looked up in advance
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+GZIP_MAGIC, ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _OPENERS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 

@@ -29,7 +29,6 @@ LONGEST = 1 << 28  # bytes in one record
 COUNTED = 16 << 20  # how far into a file a message counts lines, if they were not read
 MAX_MEASURED = 512  # more files than this are enough to deal out whole
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
-_COMPRESSED = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"  # how gzip and Zstandard begin
 
 
 # A path, the line's byte, its number (0 if the lines before it were not read) and its bytes.
@@ -47,7 +46,7 @@ def place_of(record: Line) -> str:
 def _check_start(data: bytes) -> None:
     if data.startswith(_WIDE_MARKS):
         raise ValueError("it is UTF-16 or UTF-32 text; save it as UTF-8")
-    if data.startswith(_COMPRESSED):
+    if data.startswith((files.GZIP_MAGIC, files.ZSTD_MAGIC)):
         raise ValueError("it is compressed, but its name does not say so; add .gz or .zst")
     if data.startswith(b"PAR1\x15"):
         raise ValueError("it is Parquet; read it with datasets.Hive")

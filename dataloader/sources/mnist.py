@@ -20,11 +20,11 @@ from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
 from dataloader.errors import ConfigError, ServiceError
 from dataloader.sources.arrays import checked
+from dataloader.sources.files import GZIP_MAGIC
 
 log = logging.getLogger("dataloader")
 FOLDERS = (".", "MNIST/raw", "raw", "MNIST", "mnist")
 DOWNLOAD_TIMEOUT = 30
-GZIP_MAGIC = b"\x1f\x8b"
 IDX_UINT8 = 0x08
 
 

@@ -14,14 +14,13 @@ import numpy as np
 
 from dataloader.data.batch import Fields
 from dataloader.errors import ConfigError, DataError, whole
-from dataloader.sources.files import Paths, expand, open_lightly
+from dataloader.sources.files import GZIP_MAGIC, Paths, expand, open_lightly
 from dataloader.sources.sharded import Files
 
 log = logging.getLogger("dataloader")
 KEY = "__key__"
 END = "end"  # the place after a shard's last sample
 MEASURED = 4  # shards
-GZIP_MAGIC = b"\x1f\x8b"
 DECODERS: dict[str, Callable[[bytes], Any]] = {
     "cls": int,
     "txt": bytes.decode,

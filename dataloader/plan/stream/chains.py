@@ -87,11 +87,9 @@ class Chains:
         ends = origin and origin.reading.ends and not pipeline.cycled
         place, while_empty = origin and origin.place, patience.check if pipeline.cycled else None
         for number, stage in enumerate(stages, start=1):
-            regroups, key = stage.verb in ("pack", "batch_by"), (seed, epoch, lane, number)
-            choice = Choice()
-            bound = partial(stage.function, choice=choice)  # type: ignore[call-arg]
-            pending.append(Stage("pack", bound) if stage.verb == "pack" else stage)
-            if regroups or number == len(stages):
+            key, choice = (seed, epoch, lane, number), Choice()
+            pending.append(_choosing(stage, choice) if stage.verb == "pack" else stage)
+            if stage.regroups or number == len(stages):
                 how = Stages(
                     pending,
                     self.owned,
@@ -99,11 +97,11 @@ class Chains:
                     _sparse(pipeline),
                     place,
                     while_barren=None if ends else patience.check,
-                    wants_many=regroups and not pipeline.lanes and self.lanes > 1,
+                    wants_many=stage.regroups and not pipeline.lanes and self.lanes > 1,
                 )
                 last = Staged(last, how, (b"stages", *key), lane, self.witness)
                 pending, place, patience = [], None, replace(patience, first=False)
-            if regroups:
+            if stage.regroups:
                 nbytes = (pipeline.memory or 0) // self.lanes
                 last = _regrouped(last, source, stage, choice, (b"pool", *key), nbytes)
         return Chain(source, last, while_empty)
@@ -127,6 +125,11 @@ class Chains:
         nbytes = (pipeline.memory or 0) // (8 * groups)
         new = Group(origin.stream, epoch, lane % groups, cycled, nbytes)
         return Shared(origin.groups.setdefault((epoch, lane % groups), new), lane, lanes)
+
+
+def _choosing(pack: Any, choice: Choice) -> Stage:
+    """All lanes share one packer, but each chooses its own fields."""
+    return Stage("pack", partial(pack.function, choice=choice))
 
 
 def _regrouped(

@@ -30,7 +30,7 @@ LIGHT_SHARDS, LIGHT_BLOCK = 512, 8  # the same where an open one costs little, a
 STRATA = 8  # for each lane
 MAX_STRATIFIED = 2 << 30  # bytes in a table's shard; a stratum that starts in it reads up to there
 RESIDENT_WINDOW = 8 << 20  # bytes; it only spreads the cost of a call over many rows
-Measure = Callable[[Any], tuple[int | None, Any]]  # as `stream_sizes`
+SizesOf = Callable[[Any], tuple[int | None, Any]]  # as `stream_sizes`
 
 
 @dataclass
@@ -43,10 +43,10 @@ class Layout:
 
 
 def lay_out(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int) -> Layout:
-    measure = _once_each(stream_sizes)  # a user's `shard_size` may open the shard
+    sizes_of = _once_each(stream_sizes)  # a user's `shard_size` may open the shard
     if pipeline.recounted:
-        count = _lane_count(pipeline, measure)
-        chooser = Chooser(measure, count, len(pipeline.leaves()), True, pipeline.packs)
+        count = _lane_count(pipeline, sizes_of)
+        chooser = Chooser(sizes_of, count, len(pipeline.leaves()), True, pipeline.packs)
         direct = not pipeline.in_lanes or not pipeline.cycled
         resolved = chooser.resolve(pipeline, batch_size if direct else 1, shuffle, seed)
         readings = tuple(chooser.readings)
@@ -56,12 +56,12 @@ def lay_out(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int) -> La
         lanes = Lanes(chooser.lanes, readings, True, pipeline.cycled, marked)
         return Layout(resolved, lanes, chooser.sizes, pipeline.size)
     source = pipeline.source
-    size, sizes = measure(source)
+    size, sizes = sizes_of(source)
     first = _plain(pipeline, batch_size, shuffle, seed, sizes is not None)
     # A user's stream may be slow, or costly to open, so it mixes more only if it is asked to.
     if not shuffle or first.live or not (is_built_in(source) or pipeline.memory):
         return Layout(pipeline, first, [sizes], size)
-    chooser = Chooser(measure, pipeline.lanes or PLAIN_LANES, 1, False)
+    chooser = Chooser(sizes_of, pipeline.lanes or PLAIN_LANES, 1, False)
     resolved = chooser.resolve(pipeline, batch_size, shuffle, seed)
     (reading,) = chooser.readings
     marked = not reading.sized or bool(reading.nbytes) or has_state(resolved.source)
@@ -101,7 +101,7 @@ def _shards(source: Any, seed: int, shuffle: bool, sized: bool) -> Reading:
     )
 
 
-def _lane_count(pipeline: Pipeline, measure: Measure) -> int:
+def _lane_count(pipeline: Pipeline, sizes_of: SizesOf) -> int:
     asked = {each.lanes for each in pipeline.walk()} - {None}
     if len(asked) > 1:
         raise ConfigError(f"a mix and its sources share their lanes, but ask for {asked} of them")
@@ -109,22 +109,22 @@ def _lane_count(pipeline: Pipeline, measure: Measure) -> int:
     count = asked.pop() if asked else None
     # A pool of `batch_by` ends with its pass, so its lanes must not be short even if cycled.
     finite = not pipeline.cycled or (pipeline.grouped and not isinstance(pipeline.source, Mixture))
-    if count is None and finite and (inputs := _inputs(sources[0], measure)) is not None:
+    if count is None and finite and (inputs := _inputs(sources[0], sizes_of)) is not None:
         count = min(LANES, _power_of_two(inputs // MIN_INPUTS))
     # Lanes that shared a live source's shard would each have to read it.
     live = [max(1, each.shards) for each in sources if not getattr(each, "repeatable", True)]
     return min([count or LANES, *live])
 
 
-def _inputs(source: Any, measure: Measure) -> int | None:
-    return _size(source) if isinstance(source, RandomDataset) else measure(source)[0]
+def _inputs(source: Any, sizes_of: SizesOf) -> int | None:
+    return _size(source) if isinstance(source, RandomDataset) else sizes_of(source)[0]
 
 
 @dataclass
 class Chooser:
     """Gives each dataset of a pipeline its `Reading`."""
 
-    measure: Measure
+    sizes_of: SizesOf
     lanes: int
     sharers: int  # of the memory
     recounted: bool
@@ -138,7 +138,7 @@ class Chooser:
         if not isinstance(mixture, Mixture):
             source, reading = self._read(pipeline, turn, shuffle, seed)
             self.readings.append(reading)
-            self.sizes.append(self.measure(source)[1] if reading.groups else None)
+            self.sizes.append(self.sizes_of(source)[1] if reading.groups else None)
             return replace(pipeline, source=source, memory=memory)
         resolved = {}
         for name, inner in mixture.pipelines.items():
@@ -172,7 +172,7 @@ class Chooser:
 
     def _table(self, pipeline: Pipeline, indexed: Reading) -> tuple[Any, Reading]:
         table, memory, turn = pipeline.source, self._memory(pipeline), indexed.block
-        size, sizes, row = table.size(), self.measure(table)[1], table.row_bytes()
+        size, sizes, row = table.size(), self.sizes_of(table)[1], table.row_bytes()
         if (nbytes := size * row) <= memory:
             if not self.recounted:
                 self.lanes = pipeline.lanes or max(1, min(self.lanes, size // MIN_INPUTS))
@@ -199,7 +199,7 @@ class Chooser:
         return pipeline.memory or MEMORY // self.sharers
 
     def _in_shards(self, pipeline: Pipeline, source: Any, shuffle: bool, seed: int) -> Reading:
-        size, sizes = self.measure(source)
+        size, sizes = self.sizes_of(source)
         reading = _shards(source, seed, shuffle, sizes is not None)
         # A `size()` that may cut the stream short applies to all its shards together.
         cut = self.recounted and size is not None and (sizes is None or size < sizes.sum())
@@ -247,12 +247,12 @@ def _size(source: RandomDataset) -> int:
     return whole(f"{type(origin(source)).__name__}.size()", source.size())
 
 
-def _once_each(measure: Measure) -> Measure:
+def _once_each(sizes_of: SizesOf) -> SizesOf:
     known: dict[int, Any] = {}  # by identity, since a dataset need not be hashable
 
     def remembered(source: Any) -> Any:
         if id(source) not in known:
-            known[id(source)] = source, measure(source)  # it is held, so its id stays its own
+            known[id(source)] = source, sizes_of(source)  # it is held, so its id stays its own
         return known[id(source)][1]
 
     return remembered
