@@ -1,6 +1,10 @@
 PYTHON ?= python3
+KERNEL = dataloader/transforms/kernel
+FUZZ_SECONDS ?= 1200
+# Installing compiles the kernel.
+INSTALLED_FROM = pyproject.toml constraints.txt setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: demo test lint
+.PHONY: demo test lint fuzz
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -13,10 +17,23 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(KERNEL)/* tests/kernel/*.c
+	$(CC) -std=gnu11 -O3 -Wall -Wextra -Wshadow -Werror -DPy_LIMITED_API=0x030B0000 -fPIC -shared \
+		-isystem "$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(KERNEL)/*.c -o .venv/checked.so
+
+# It needs clang with its sanitizers, and libjpeg-turbo's headers.
+fuzz: .venv/installed
+	.venv/bin/python -m tests.kernel.samples build/fuzz/inputs
+	clang -g -O2 -ffp-contract=off -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-DEXACT_BUFFERS -I$(KERNEL) tests/kernel/fuzz.c \
+		$(filter-out %/module.c,$(wildcard $(KERNEL)/*.c)) -ljpeg -o build/fuzz/fuzzer
+	cd build/fuzz && ./fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=20000 inputs
 
 .venv-demo/installed: EXTRA = demo
 .venv/installed: EXTRA = dev
-.venv-demo/installed .venv/installed: pyproject.toml constraints.txt
+.venv/installed: export DATALOADER_REQUIRE_KERNEL = 1
+.venv-demo/installed .venv/installed: $(INSTALLED_FROM)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --disable-pip-version-check -c constraints.txt -e ".[$(EXTRA)]"
 	touch $@

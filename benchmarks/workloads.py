@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import drop_in
-from .photos import jpeg, jpeg_cached
+from .photos import jpeg, jpeg_420, jpeg_cached, jpeg_centre, jpeg_large
 from .table import lists, table, wide
 from .text import ids, text
 from .tokens import tokens

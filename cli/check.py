@@ -28,7 +28,7 @@ class Trace:
 
 def run(file: Path, number: int | None, save: Path | None) -> None:
     with config.load(file) as keywords:
-        traces, spec = _trace(keywords, range(BATCHES) if number is None else [number])
+        traces, spec, slowed_by = _trace(keywords, range(BATCHES) if number is None else [number])
         _try_later_sources(keywords, pipeline := unwrap(keywords["dataset"]))
     first = next(iter(traces))
     show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
@@ -40,19 +40,21 @@ def run(file: Path, number: int | None, save: Path | None) -> None:
     ):
         if reading.shuffled:
             show(text(_mixing(name or reading.name, reading, spec)))
+    if slowed_by:
+        show(text(f"Speed: {slowed_by}."))
     if spec.live:
         show(text("This is a live source, so its batches cannot be made again and compared."))
         return
     # Built anew and read backwards, since a worker may start at any batch.
     with config.load(file) as keywords:
-        again, _ = _trace(keywords, reversed(traces))
+        again, *_ = _trace(keywords, reversed(traces))
     for number, trace in traces.items():
         _compare(number, trace, again.get(number))
     show(text(f"Reproducible: {counted(len(traces), 'batch', 'es')} came out the same twice."))
 
 
-def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Trace], Spec]:
-    """Those of the batches that exist."""
+def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Trace], Spec, str]:
+    """Those of the batches that exist, and what slowed them."""
     traces = {}
     with config.loader(keywords, 0, dataset=tracing.traced(keywords["dataset"])) as loader:
         spec, batches, following = loader._settle(), iter(loader), 0
@@ -80,7 +82,7 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
             raise dl.ConfigError(
                 f"there is no batch {number}: they count from 0, and an epoch has {count}"
             )
-    return traces, spec
+        return traces, spec, loader.stats()["slowed_by"]
 
 
 def _try_later_sources(keywords: config.Table, pipeline: Pipeline) -> None:

@@ -294,6 +294,9 @@ def _checked(key: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. A type that TOML cannot express is left to its owner."""
     if annotation is Parameter.empty or isinstance(annotation, str):
         return value
+    if get_origin(annotation) is Callable and isinstance(value, dict) and "type" in value:
+        with _about(key):
+            return _transform(value)
     kinds = [kind for kind in registry.alternatives(annotation) if kind is not type(None)]
     unjudged = False
     for kind in kinds:

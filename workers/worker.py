@@ -115,7 +115,7 @@ class WorkerLoop:
         done.stages = {_label(stage): seconds for stage, seconds in watch.seconds.items()}
         if began - self._weighed > WEIGH_EVERY:
             self._weighed, done.memory = began, private_memory()
-        done.reading = self._maker.lane_seconds
+        done.reading, done.slowed_by = self._maker.lane_seconds, self._maker.slowed_by
         self._link.send(done)
 
     def _take_notices(self) -> list[Notice]:

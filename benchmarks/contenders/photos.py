@@ -12,26 +12,30 @@ from ..photos import SAMPLES, Photos
 from .ours import OURS
 from .registry import Run, contender
 
-BOTH = ["jpeg", "jpeg-cached"]
+CROPPED = ["jpeg", "jpeg-420", "jpeg-large"]
+ALL = [*CROPPED, "jpeg-centre", "jpeg-cached"]
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 
 
-@contender(OURS, module="dataloader", workloads=BOTH)
+@contender(OURS, module="dataloader", workloads=ALL)
 def ours(work: Photos, workers: int) -> Run:
     import dataloader as dl
 
     data: Any = dl.datasets.ImageFolder(work.root)
     if work.cached:
         data = data.map(dl.transforms.DecodeImage()).cache()
-    data = data.map(dl.transforms.RandomResizedCrop(work.side))
-    data = data.map(dl.transforms.RandomHorizontalFlip())
+    if work.centred:
+        data = data.map(dl.transforms.Resize(256)).map(dl.transforms.CenterCrop(work.side))
+    else:
+        data = data.map(dl.transforms.RandomResizedCrop(work.side))
+        data = data.map(dl.transforms.RandomHorizontalFlip())
     with dl.Loader(data, work.batch_size, shuffle=True, workers=workers) as loader:
         first_epoch = SAMPLES // work.batch_size if work.cached else 0
         for batch in islice(epochs(loader), first_epoch, None):
             yield batch["data"], batch["label"]
 
 
-@contender("torch, decode_image and v2", module="torchvision", workloads=BOTH)
+@contender("torch, decode_image and v2", module="torchvision", workloads=ALL)
 def torch_v2(work: Photos, workers: int) -> Run:
     """It has no cache that workers share, so it decodes in every epoch."""
     from torch.utils.data import DataLoader
@@ -40,6 +44,8 @@ def torch_v2(work: Photos, workers: int) -> Run:
     from torchvision.transforms import v2
 
     augment = v2.Compose([v2.RandomResizedCrop(work.side), v2.RandomHorizontalFlip()])
+    if work.centred:
+        augment = v2.Compose([v2.Resize(256), v2.CenterCrop(work.side)])
     dataset = ImageFolder(work.root, augment, loader=lambda path: decode_image(path, mode="RGB"))
     loader = DataLoader(
         dataset,
@@ -53,7 +59,7 @@ def torch_v2(work: Photos, workers: int) -> Run:
         yield data.numpy(), label.numpy()
 
 
-@contender("tf.data", module="tensorflow", workloads=["jpeg"])
+@contender("tf.data", module="tensorflow", workloads=CROPPED)
 def tf_data(work: Photos, workers: int) -> Run:
     """Decodes only the crop, as TensorFlow's own ImageNet models do."""
     os.environ["NO_GCE_CHECK"] = "true"
@@ -82,7 +88,7 @@ def tf_data(work: Photos, workers: int) -> Run:
 
 # torch installs the parent package too, and looking inside a missing one is an error.
 @contender(
-    "DALI, CPU", module="nvidia.dali" if find_spec("nvidia") else "nvidia", workloads=["jpeg"]
+    "DALI, CPU", module="nvidia.dali" if find_spec("nvidia") else "nvidia", workloads=CROPPED
 )
 def dali(work: Photos, workers: int) -> Run:
     """Decodes only the crop."""

@@ -84,6 +84,8 @@ class Gpu(Device):
         slab = parcel.lease.slab
         if slab is not None and self._can_pin and id(slab) not in self._pinned:
             self._shield.call(self._pin, slab)  # once pinned, it must be unpinned without fail
+        if id(slab) in self._pinned:
+            parcel.lease.keep_slab()
         host, tensors = parcel.open(number), []
 
         def copy(array: Array) -> Any:
@@ -115,10 +117,15 @@ def _unpin(cuda: "Cuda", address: int, pinned: set[int], key: int, mapping: obje
 
 
 class Cuda:
-    """Every call into CUDA."""
+    """Every call into CUDA.
+
+    Each is made with our device as the current one. Otherwise torch would start a context on
+    GPU 0, and so every rank would take some of that one's memory.
+    """
 
     def __init__(self, torch: Any, device: Any) -> None:
-        self._torch, self._stream = torch, torch.cuda.Stream(device)
+        with torch.cuda.device(device):
+            self._torch, self._stream = torch, torch.cuda.Stream(device)
         self._device = self._stream.device
 
     def pin(self, slab: Array) -> bool:
@@ -135,18 +142,20 @@ class Cuda:
             self._torch.cuda.cudart().cudaHostUnregister(address)
 
     def copy(self, array: Array) -> Any:
-        with self._torch.cuda.stream(self._stream):
+        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
             return self._torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def record(self) -> Any:
         """An event for the copies so far. Waiting for it sleeps, where the default would spin."""
-        return self._stream.record_event(self._torch.cuda.Event(blocking=True))
+        with self._torch.cuda.device(self._device):
+            return self._stream.record_event(self._torch.cuda.Event(blocking=True))
 
     def hand_over(self, tensors: Sequence[Any]) -> None:
         """Keep our stream from reusing their memory while the trainer's kernels are queued."""
-        current = self._torch.cuda.current_stream(self._device)
-        for tensor in tensors:
-            tensor.record_stream(current)
+        with self._torch.cuda.device(self._device):
+            current = self._torch.cuda.current_stream(self._device)
+            for tensor in tensors:
+                tensor.record_stream(current)
 
 
 def _convert(

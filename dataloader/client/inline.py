@@ -51,7 +51,9 @@ class InlineFeed:
             self._plan.remember(cursor.marks.values())
             self._plan.keep_marks([Span(cursor.share, cursor.number)])
         try:
-            number, answer = keeping_generators(partial(self._make, cursor, steps))
+            number, answer = keeping_generators(
+                partial(self._make, cursor, steps), self._maker.borrowed
+            )
         finally:
             self.notices += self._maker.notices
             self._maker.notices.clear()
@@ -62,7 +64,9 @@ class InlineFeed:
             start, seconds = cursor.share.start(number, steps.batch_size), now - began
             stages = self._seconds
             slowest = SlowBatch(cursor.share.epoch, start, seconds)
-            self._metrics.task(m.Done(0, 1, seconds=seconds, stages=stages, slowest=slowest))
+            done = m.Done(0, 1, seconds=seconds, stages=stages, slowest=slowest)
+            done.slowed_by = self._maker.slowed_by
+            self._metrics.task(done)
         return number, answer
 
     def _make(self, cursor: Cursor, steps: Steps) -> Due:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from dataloader.coordinator.metrics import Metrics, Totals
 from dataloader.coordinator.records import Client, Worker
+from dataloader.data.failure import printable
 from dataloader.plan.shares import Span
 from dataloader.plan.spec import Spec
 from dataloader.transport.messages import PoolHello, Staffing
@@ -35,8 +36,11 @@ def report(
     stages = [StageReport(k, v / whole, totals.stages[k]) for k, v in recent.stages.items()]
     stages.sort(key=lambda stage: -stage.share)
     queues = [_describe(client) for client in clients]
+    slowed_by = printable(metrics.slowed_by())
+    verdict = _verdict(spec, recent, stages, len(workers), clients, staffing, inline)
     return Report(
-        verdict=_verdict(spec, recent, stages, len(workers), clients, staffing, inline),
+        verdict="; ".join(filter(None, [verdict, slowed_by])),
+        slowed_by=slowed_by,
         pipeline=spec.name,
         workers=len(workers),
         batches=totals.made,

@@ -50,6 +50,7 @@ class Metrics:
         self._batches: deque[SlowBatch] = deque(maxlen=256)
         self._last: float | None = None
         self._gap, self._workers = 0.0, 0
+        self._slowed = "", 0.0  # what a worker last said of its speed, and when
 
     def advance(self, now: float, workers: int) -> None:
         """Time passes only between events, so that an idle service keeps its last figures."""
@@ -72,6 +73,8 @@ class Metrics:
         for stage, seconds in done.stages.items():
             if stage in totals.stages or len(totals.stages) < MAX_STAGES:
                 totals.stages[stage] = totals.stages.get(stage, 0) + seconds
+        if done.slowed_by:
+            self._slowed = done.slowed_by, totals.clock
         if done.slowest:
             self._batches.append(done.slowest)
 
@@ -83,6 +86,10 @@ class Metrics:
 
     def recent(self) -> Totals:
         return self.totals.since(self._history[0])
+
+    def slowed_by(self) -> str:
+        text, when = self._slowed
+        return text if when >= self._history[0].clock else ""
 
     def slowest(self) -> list[SlowBatch]:
         return sorted(self._batches, key=lambda batch: -batch.seconds)[:5]

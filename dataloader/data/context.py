@@ -1,17 +1,19 @@
-"""What user code can reach while a batch is made: its random numbers and its memory."""
+"""What user code can reach while a batch is made: its random numbers, memory and notices."""
 
 import hashlib
 import random
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, Token, copy_context
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dataloader.data.batch import Array, Indices
+from dataloader.data.failure import NoticeKind
 
 T = TypeVar("T")
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
@@ -27,6 +29,12 @@ def digest(purpose: bytes, *numbers: int, size: int = 16) -> bytes:
 def digest_text(seed: int, name: str) -> int:
     """Another seed, for what has that name."""
     return int.from_bytes(digest(b"named", seed, *ascii(name).encode(), size=8)) >> 1
+
+
+class Borrowed(NamedTuple):
+    """A generator that a pipeline uses, but that belongs to an imported module."""
+
+    generator: Any
 
 
 class Scope:
@@ -57,11 +65,21 @@ class Scope:
         np.random.seed(struct.unpack("<4I", bits[16:32]))
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(int.from_bytes(bits[32:]))
-        for number, generator in enumerate(owned, start=2):
+        # Numbered apart, so that finding one more borrowed generator changes no other's draws.
+        for number, generator in enumerate((g for g in owned if type(g) is not Borrowed), start=2):
             _reseed(generator, digest(*self.key, number))
+        for number, (generator,) in enumerate(g for g in owned if type(g) is Borrowed):
+            _reseed(generator, digest(*self.key, 0, number))
 
 
 _current: ContextVar[Scope | None] = ContextVar("dataloader_scope", default=None)
+listener: ContextVar[Callable[[NoticeKind, str], None]] = ContextVar("dataloader_listener")
+
+
+def notify(kind: NoticeKind, text: str) -> None:
+    """Tell the trainer, if a batch is being made for one."""
+    if listen := listener.get(None):
+        listen(kind, text)
 
 
 def rng() -> np.random.Generator:
@@ -140,17 +158,29 @@ def set_globals(states: Sequence[Any]) -> None:
         sys.modules["torch"].set_rng_state(tensor.cpu())
 
 
-def keeping_generators(function: Callable[[], T]) -> T:
-    """Call `function` and put the global generators back, for code run in the trainer's process.
+def _restorer(generator: Any) -> Callable[[], Any]:
+    """What puts a generator back to where it is now."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
+
+
+def keeping_generators(function: Callable[[], T], borrowed: Iterable[Borrowed] = ()) -> T:
+    """Call `function` and put the generators back, for code run in the trainer's process.
 
     It is no context manager, because an interrupt can land in `__exit__` before that does anything.
     """
-    states = get_globals()
+    restorers = [_restorer(each) for (each,) in borrowed]
+    restorers.append(partial(set_globals, get_globals()))
     try:
         # In a copy of the context, so that an interrupted scope does not stay the current one.
         result = copy_context().run(function)
-        set_globals(states)
+        for restore in restorers:
+            restore()
     except BaseException:
-        set_globals(states)
+        for restore in restorers:
+            restore()
         raise
     return result

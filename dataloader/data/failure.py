@@ -81,7 +81,8 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().translate(_CONTROLS)
 
 
-NoticeKind = Literal["sample", "shard", "warning", "advice"]  # advice is only logged
+# Advice is only logged. What is said of speed goes into the verdict.
+NoticeKind = Literal["sample", "shard", "warning", "advice", "speed"]
 
 
 class Notice(msgspec.Struct, frozen=True, array_like=True):

@@ -12,7 +12,8 @@ import numpy as np
 from dataloader.data import columns as packed
 from dataloader.data.batch import Array, Example, Fields, Indices
 from dataloader.data.columns import PACKED, Lists
-from dataloader.data.context import empty
+from dataloader.data.context import empty, notify
+from dataloader.errors import nearest
 
 Samples = list[Any] | Fields
 ARRAYS = frozenset([np.ndarray])
@@ -21,6 +22,7 @@ _PLAIN = (np.ndarray, np.generic, list, str, bytes, *_NUMBERS)
 _SEQUENCES = (list, *PACKED)
 _SIZED = frozenset([np.ndarray, *_SEQUENCES])
 _DICT_OR_NONE = dict, type(None)
+_ANNOTATIONS = ("BoundingBoxes", "KeyPoints", "Mask")
 ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
@@ -43,6 +45,30 @@ def leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def named(fields: Fields, name: str) -> Any:
+    """The field of a name, which may be dotted."""
+    value: Any = fields
+    for key in _path(fields, name, name):
+        value = value[key]
+    return value
+
+
+def replaced(fields: Fields, name: str, value: Any) -> Fields:
+    """New fields, in which that one has another value."""
+    key, *rest = _path(fields, name, name)
+    return {**fields, key: replaced(fields[key], ".".join(rest), value) if rest else value}
+
+
+def _path(parent: Fields, name: str, whole: str) -> list[str]:
+    if name in parent:
+        return [name]
+    head, _, rest = name.partition(".")
+    if isinstance(parent.get(head), dict):
+        return [head, *_path(parent[head], rest, whole)]
+    names = (leaf for leaf, _ in leaves(parent))
+    raise ValueError(f"there is no field {whole!r}; {nearest(name, names)}")
 
 
 def map_leaves(function: Callable[..., Any], first: Fields, *others: Fields) -> Fields:
@@ -102,7 +128,20 @@ def _as_leaf(value: Any) -> Any:
         return value
     if isinstance(value, tuple | range):
         return list(value)
-    return np.asarray(value) if hasattr(value, "__array__") else value
+    return to_numpy(value) if hasattr(value, "__array__") else value
+
+
+def to_numpy(value: Any) -> Array:
+    """A tensor or the like. For some of torchvision's, the type is part of the meaning."""
+    kind = type(value)
+    if kind.__name__ in _ANNOTATIONS and kind.__module__.startswith("torchvision."):
+        notify(
+            "warning",
+            f"a batch holds plain arrays, so tv_tensors.{kind.__name__} has lost its type, and v2 "
+            "transforms will no longer move it with its image. Apply those in the .map(f) that "
+            "makes it, and return its .numpy(); or use masks= and boxes= on our transforms",
+        )
+    return np.asarray(value)
 
 
 def is_column(value: Any) -> bool:
@@ -225,7 +264,7 @@ def as_array(value: Any) -> Any:
     if isinstance(value, str | bytes):
         return None
     if isinstance(value, _NUMBERS) or hasattr(value, "__array__"):
-        return np.asarray(value)
+        return to_numpy(value)
     if not isinstance(value, list | tuple):
         return None
     if not value:

@@ -45,6 +45,7 @@ _BUILT_IN = {
 }
 # Users' programs may have registered these names before we had them. Theirs then win.
 _NEWER = {
+    "apply": "dataloader.transforms.foreign:Apply",
     "budget": "dataloader.plan.weighted:BudgetSampler",
     "text": "dataloader.sources.lines:Text",
     "tokenize": "dataloader.transforms.text:Tokenize",

@@ -9,7 +9,7 @@ from dataloader.data import fields
 from dataloader.data.batch import Fields
 from dataloader.data.fields import Ragged, Samples
 from dataloader.data.timing import Stopwatch
-from dataloader.errors import ConfigError, nearest
+from dataloader.errors import ConfigError
 
 
 class Transform(ABC):
@@ -39,6 +39,10 @@ class Transform(ABC):
     def __call__(self, value: Any, /) -> Any:
         return self.apply(value)
 
+    def _fused_with(self, following: "Transform") -> "Transform | None":
+        """One transform that gives what these two do, in less time. Neither may edit its input."""
+        return None
+
 
 class TensorTransform(Transform):
     """Rewrites one field and leaves the rest. `apply` gets that field for the whole batch."""
@@ -51,18 +55,10 @@ class TensorTransform(Transform):
         self.field = field
 
     def __call__(self, value: Any, /) -> Fields:
-        return self._rewrite(fields.as_fields(value), self.field)
-
-    def _rewrite(self, parent: Fields, name: str) -> Fields:
-        head, _, rest = name.partition(".")
-        if name in parent:
-            if type(parent[name]) is Ragged and not self._takes_ragged:
-                raise parent[name].refusal(self.field)
-            return {**parent, name: self.apply(parent[name])}
-        if isinstance(parent.get(head), dict):
-            return {**parent, head: self._rewrite(parent[head], rest)}
-        names = (leaf for leaf, _ in fields.leaves(parent))
-        raise ValueError(f"there is no field {self.field!r}; {nearest(name, names)}")
+        columns = fields.as_fields(value)
+        if type(column := fields.named(columns, self.field)) is Ragged and not self._takes_ragged:
+            raise column.refusal(self.field)
+        return fields.replaced(columns, self.field, self.apply(column))
 
 
 class StageFailure(Exception):
@@ -182,6 +178,46 @@ class Stage:
 
 
 _LEVELS = ("samples", "fields")
+
+
+@dataclass(frozen=True)
+class _Fused(Stage):
+    parts: tuple[Stage, ...]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(part.name for part in self.parts)
+
+    def __call__(self, samples: Samples) -> Samples:
+        try:
+            return super().__call__(samples)
+        except StageFailure as error:
+            failure = error  # handled outside, or it would be in the next one's traceback
+        for part in self.parts:  # so that the error names the one that fails
+            samples = part(samples)
+        raise failure
+
+
+def fused(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """The same work, with those neighbours joined that can be."""
+    result: list[Stage] = []
+    for stage in stages:
+        last = result[-1] if result else None
+        if last and (both := _join(last, stage)):
+            parts = last.parts if isinstance(last, _Fused) else (last,)
+            result[-1] = _Fused(stage.verb, both, (*parts, stage))
+        else:
+            result.append(stage)
+    return tuple(result)
+
+
+def _join(first: Stage, second: Stage) -> Transform | None:
+    # Other kinds of stage, such as those that `check` looks into, are kept apart.
+    if not (type(second) is Stage and type(first) in (Stage, _Fused) and first.stacks):
+        return None
+    if isinstance(first.function, Transform) and isinstance(second.function, Transform):
+        return first.function._fused_with(second.function) if second.stacks else None
+    return None
 
 
 def _is_same(column: Any, before: Any) -> bool:

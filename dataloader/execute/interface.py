@@ -13,6 +13,7 @@ from dataloader.transport.codec import Arena
 
 class Maker(ABC):
     code = ""  # a digest of the user's code, as this process has imported it
+    slowed_by = ""  # something that users should mend, for the verdict
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from dataloader.data.batch import Indices
-from dataloader.data.dataset import RandomDataset
+from dataloader.data.dataset import RandomDataset, origin
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage, is_rowwise
 from dataloader.data.streams import (
@@ -18,6 +18,7 @@ from dataloader.data.streams import (
     is_encoded,
 )
 from dataloader.execute.frozen import FrozenPipeline
+from dataloader.execute.generators import borrowed_by
 from dataloader.execute.rows import index_reader
 from dataloader.plan.stream.chains import Chains, Input
 from dataloader.plan.stream.indices import Fetch
@@ -55,7 +56,8 @@ def _input(
     def fresh() -> tuple[Any, Sequence[Any]]:
         if isinstance(dataset, Rearranged) or is_built_in(dataset):
             return copy.copy(dataset), ()  # these share nothing that reading changes
-        return frozen.load(f"source {number}")
+        stream, owned = frozen.load(f"source {number}")
+        return stream, [*owned, *borrowed_by([origin(stream)], owned)]
 
     rearranged = isinstance(leaf.source, Rearranged)
     dataset = leaf.source.inner if as_given and rearranged else leaf.source

@@ -13,18 +13,20 @@ import numpy as np
 from dataloader.data import fields, joining, stages
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.blame import skippable
-from dataloader.data.context import Key, Scope, is_generator
+from dataloader.data.context import Key, Scope, is_generator, listener
 from dataloader.data.dataset import RandomDataset, origin
-from dataloader.data.failure import Failed, Failure, Notice
+from dataloader.data.failure import Failed, Failure, Notice, NoticeKind
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
 from dataloader.data.streams import Rearranged
 from dataloader.data.timing import Stopwatch
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
+from dataloader.execute.generators import borrowed_by
 from dataloader.execute.interface import Maker
 from dataloader.execute.lanes import chains_of
 from dataloader.execute.rows import IndexRows, LaneRows, Rows, index_reader
+from dataloader.execute.torchvision import V2, watching_v2
 from dataloader.plan.orders import Cut, Mark, Order, Scan, Scanned
 from dataloader.plan.signature import code_digest
 from dataloader.plan.stream.chains import UNFOLD
@@ -35,6 +37,7 @@ from dataloader.transport.codec import Arena
 from dataloader.transport.messages import MAX_BYTES
 
 NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
+WATCHED = 4  # of a worker's first batches, in which torchvision's transforms are looked at
 
 
 class PipelineMaker(Maker):
@@ -49,6 +52,13 @@ class PipelineMaker(Maker):
         loaded = [frozen.load(f"source {number}") for number in range(len(verbs.leaves()))]
         pipeline = verbs.with_sources(partial(next, (dataset for dataset, _ in loaded)))
         self.code, self._stages, self._owned = code_digest(pipeline), verbs.stages, list(owned)
+        functions = [stage.function for each in verbs.walk() for stage in each.stages]
+        self.borrowed = borrowed_by(functions, owned)
+        self._owned += self.borrowed
+        for at, (dataset, owns) in enumerate(loaded):
+            borrowed = borrowed_by([origin(dataset)], owns)
+            loaded[at] = dataset, [*owns, *borrowed]
+            self.borrowed += borrowed
         self._unopened = [each for each, _ in loaded if isinstance(each, RandomDataset)]
         self._owned += [g for each, owns in loaded if isinstance(each, RandomDataset) for g in owns]
         self._witness = Witness(
@@ -67,7 +77,8 @@ class PipelineMaker(Maker):
         self._recounting = [stage.name for stage in self._stages if stage.verb == "map_batches"]
         if verbs.cached is not None:
             before, self._stages = self._stages[: verbs.cached], self._stages[verbs.cached :]
-            self._cache = Cache(frozen.store(), before, self._stages, self._owned)
+            self._cache = Cache(frozen.store(), stages.fused(before), self._stages, self._owned)
+        self._stages, self._watched = stages.fused(self._stages), 0
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
         self._lends = first is not None and (first.per_sample or first.verb == "collate")
@@ -92,7 +103,14 @@ class PipelineMaker(Maker):
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)
         self._witness.watch = super().begin_task()
+        listener.set(self._hear)
         return self.watch
+
+    def _hear(self, kind: NoticeKind, text: str) -> None:
+        if kind == "speed":
+            self.slowed_by = text
+        elif (notice := Notice.of(kind, text)) not in self.notices:
+            self.notices.append(notice)
 
     @property
     def lane_seconds(self) -> float:
@@ -104,6 +122,13 @@ class PipelineMaker(Maker):
         return order.span.count - at if fuses and len(order.pieces) < 2 else 1
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
+        if self._watched < WATCHED and V2 in sys.modules:
+            self._watched += 1
+            with watching_v2():
+                return self._write(order, at, count, arena, careful)
+        return self._write(order, at, count, arena, careful)
+
+    def _write(self, order: Order, at: int, count: int, arena: Arena, careful: bool) -> int:
         if self._unopened:
             self._open()
         if count > 1:

@@ -10,7 +10,7 @@ import re
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -138,9 +138,9 @@ def _inside(value: Any) -> Iterator[Any]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, type):
         for kind in value.__mro__:
-            if _is_own(kind) or (_module(kind) == _module(value) and not _is_ours(kind)):
+            if is_own(kind) or (_module(kind) == _module(value) and not _is_ours(kind)):
                 yield from _members(kind)
-    elif _is_ours(value) or _is_own(value) or callable(value) or hasattr(type(value), "__len__"):
+    elif _is_ours(value) or is_own(value) or callable(value) or hasattr(type(value), "__len__"):
         yield type(value)
         yield from getattr(value, "__dict__", {}).values()
 
@@ -159,8 +159,16 @@ def _members(kind: type) -> Iterator[Any]:
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
     """The constants, functions and classes that it uses, in its own module or the user's code."""
-    if _is_ours(function):
-        return
+    for name, value in () if _is_ours(function) else globals_named_by(function, is_own):
+        is_code = callable(value) and (is_own(value) or _module(value) == _module(function))
+        if is_code or _is_constant(name, value):
+            yield value
+
+
+def globals_named_by(
+    function: FunctionType, enters: Callable[[ModuleType], bool]
+) -> Iterator[tuple[str, Any]]:
+    """What its names mean in its own module, and in those modules among them that it `enters`."""
     names, codes = set[str](), [function.__code__]
     for code in codes:
         names.update(code.co_names)
@@ -168,14 +176,10 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     scopes = [function.__globals__]
     for scope in scopes:
         for name in sorted(names & scope.keys()):
-            value = scope[name]
-            if _is_constant(name, value):
-                yield value
-            elif isinstance(value, ModuleType):
-                if _is_own(value) and not any(vars(value) is each for each in scopes):
-                    scopes.append(vars(value))
-            elif callable(value) and (_is_own(value) or _module(value) == _module(function)):
-                yield value
+            if not isinstance(value := scope[name], ModuleType):
+                yield name, value
+            elif enters(value) and not any(vars(value) is each for each in scopes):
+                scopes.append(vars(value))
 
 
 def _is_constant(name: str, value: Any) -> bool:
@@ -189,11 +193,15 @@ def _module(thing: Any) -> str:
     return str((thing if isinstance(thing, type | FunctionType) else type(thing)).__module__)
 
 
+def package_of(thing: Any) -> str:
+    return _module(thing).partition(".")[0]
+
+
 def _is_ours(thing: Any) -> bool:
-    return _module(thing).partition(".")[0] == "dataloader"
+    return package_of(thing) == "dataloader"
 
 
-def _is_own(thing: Any) -> bool:
+def is_own(thing: Any) -> bool:
     """Whether it is the user's, and not from an installed library."""
     module = sys.modules.get(_module(thing))
     if module is None or _module(thing) == "__main__":

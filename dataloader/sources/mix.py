@@ -82,7 +82,7 @@ class Source:
         self.dataset = pipeline.source
         if pipeline.max_skipped is not None:
             raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
-        self.name, self.stages = name, pipeline.stages
+        self.name, self.stages = name, stages.fused(pipeline.stages)
         self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
 
     def fingerprint(self) -> str:

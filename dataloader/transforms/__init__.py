@@ -2,6 +2,7 @@
 
 from dataloader.data.stages import TensorTransform, Transform
 from dataloader.transforms.decoding import DecodeImage
+from dataloader.transforms.foreign import Apply
 from dataloader.transforms.geometry import (
     CenterCrop,
     ChannelsFirst,
@@ -14,6 +15,7 @@ from dataloader.transforms.tensors import Normalize, Pad
 from dataloader.transforms.text import Tokenize
 
 __all__ = [
+    "Apply",
     "CenterCrop",
     "ChannelsFirst",
     "DecodeImage",

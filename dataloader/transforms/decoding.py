@@ -1,28 +1,29 @@
-"""What all image transforms share: they take a column of images, and decode as needed."""
+"""What all image transforms share: they decode as needed, and fuse with their neighbours."""
 
-from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from dataloader.data import fields
-from dataloader.data.batch import Array
-from dataloader.data.context import empty
-from dataloader.data.stages import TensorTransform
+from dataloader.data.batch import Fields
+from dataloader.data.context import notify
+from dataloader.data.stages import TensorTransform, Transform
 from dataloader.errors import ConfigError, whole
-from dataloader.sources.images import FileBytes
-from dataloader.transforms.pictures import ENCODED, Picture, library
-
-MAX_PIXELS = 100_000_000  # 300 MB once decoded
+from dataloader.transforms.chain import Chain, Step, images_in
+from dataloader.transforms.moves import Move
+from dataloader.transforms.pictures import MAX_PIXELS, library
 
 
 class ImageTransform(TensorTransform):
-    """Rewrites each image of a field. Called with one image, it returns one array."""
+    """Rewrites each image or clip of a field. Called with one image, it returns one array."""
 
     random = False
     _takes_ragged = _separable = _reads_only = True
-    _one_shape = False  # whatever the shapes that come in
+    # See `Step` for these.
+    _numbers = 0
+    _one_shape: bool | None = None
+    _masks: tuple[str, ...] = ()
+    _boxes: tuple[str, ...] = ()
+    _is_geometric = _channels_first = False
 
     def __init__(
         self, field: str = "data", *, orient: bool = True, max_pixels: int = MAX_PIXELS
@@ -34,48 +35,47 @@ class ImageTransform(TensorTransform):
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             library(module)  # a missing one is named now, and not by a worker
 
-    @abstractmethod
-    def _change(self, picture: Picture) -> Array:
-        """The result, or a view that is it once copied."""
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
+        """For an image of this size, given `_numbers` random numbers from 0 to 1."""
+        return Move((0, 0, height, width), (height, width))
+
+    def _parts(self) -> list["ImageTransform"]:
+        return [self]
+
+    def _chain(self) -> Chain:
+        parts = self._parts()
+        steps = [Step(p._move, p._numbers, p._one_shape, p._masks, p._boxes) for p in parts]
+        return Chain(steps, self.field, self.orient, self.max_pixels, parts[-1]._channels_first)
+
+    def _fused_with(self, following: Transform) -> Transform | None:
+        if not isinstance(following, ImageTransform) or following.field != self.field:
+            return None
+        if self._parts()[-1]._channels_first:
+            return None
+        # A user's subclass may do anything in `apply`.
+        if not all(type(each).__module__.startswith("dataloader.") for each in (self, following)):
+            return None
+        return _Fused([*self._parts(), following])
 
     def __call__(self, value: Any, /) -> Any:
         if not isinstance(value, Mapping | tuple):
             return self.apply(value)
+        columns = fields.as_fields(value)
         try:
-            return super().__call__(value)
+            return self._on_fields(columns)
         except ValueError as error:
-            keys = fields.as_fields(value).get("__key__")  # WebDataset's names
+            keys = columns.get("__key__")  # WebDataset's names
             if isinstance(keys, list) and len(keys) == 1:  # as when a failure is traced
                 error.args = (f"{keys[0]!r}: {error}",)
             raise
 
+    def _on_fields(self, columns: Fields) -> Fields:
+        if self._masks or self._boxes:
+            return self._chain().on_fields(columns)
+        return fields.replaced(columns, self.field, self.apply(images_in(columns, self.field)))
+
     def apply(self, value: Any, /) -> Any:
-        if isinstance(value, ENCODED):
-            return self._own(value)
-        if not isinstance(value, list):
-            value = np.asarray(value)
-            if value.ndim != 4 and not (value.ndim == 1 and value.dtype.hasobject):
-                return self._own(value)
-        if not len(value):
-            return value
-        if not (self._one_shape or getattr(value, "ndim", 1) == 4):
-            return fields.stack_column(list(map(self._own, value)))
-        for row, result in enumerate(map(self._one, value)):
-            if not row:
-                out = empty((len(value), *result.shape), np.uint8)
-            out[row] = result
-        return out
-
-    def _own(self, image: Any) -> Array:
-        return np.array(self._one(image), order="C")
-
-    def _one(self, image: Any) -> Array:
-        try:
-            return self._change(Picture(image, self.orient, self.max_pixels))
-        except ValueError as error:
-            if isinstance(image, FileBytes):
-                error.args = (f"{image.path!r}: {error}",)
-            raise
+        return self._chain().on_images(value)
 
 
 class DecodeImage(ImageTransform):
@@ -86,5 +86,24 @@ class DecodeImage(ImageTransform):
         max_pixels: A larger image is refused before it is decoded.
     """
 
-    def _change(self, picture: Picture) -> Array:
-        return picture.whole()
+
+class _Fused(ImageTransform):
+    """Neighbours in a pipeline. The first one decodes, so its options hold."""
+
+    def __init__(self, parts: list[ImageTransform]) -> None:
+        super().__init__(parts[0].field, orient=parts[0].orient, max_pixels=parts[0].max_pixels)
+        self._fused = parts
+
+    def _parts(self) -> list[ImageTransform]:
+        return self._fused
+
+    def _on_fields(self, columns: Fields) -> Fields:
+        geometric = [part for part in self._fused if part._is_geometric]
+        for name in dict.fromkeys(name for p in geometric for name in (*p._masks, *p._boxes)):
+            for part in (p for p in geometric if name not in (*p._masks, *p._boxes)):
+                notify(
+                    "warning",
+                    f"{type(part).__name__} moves the image but not the field {name!r}, which its "
+                    "neighbour does move. Give both the same masks= and boxes=",
+                )
+        return self._chain().on_fields(columns)

@@ -3,72 +3,104 @@
 import math
 import numbers
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from typing import get_args
 
-import numpy as np
-
-from dataloader.data.batch import Array
 from dataloader.data.context import rng
 from dataloader.errors import ConfigError, whole
-from dataloader.transforms.decoding import MAX_PIXELS, ImageTransform
-from dataloader.transforms.pictures import Picture, library
+from dataloader.transforms.decoding import ImageTransform
+from dataloader.transforms.moves import Box, Interpolation, Move
+from dataloader.transforms.pictures import MAX_PIXELS
 
 Size = int | Sequence[int]
+Names = str | Sequence[str] | None
 ATTEMPTS = 10  # at a random box that fits, before the central one is taken
 
 
-class _Sized(ImageTransform):
+class _Geometric(ImageTransform):
+    _is_geometric = True
+
+    def __init__(
+        self, field: str, orient: bool, max_pixels: int, masks: Names, boxes: Names, method: str
+    ) -> None:
+        super().__init__(field, orient=orient, max_pixels=max_pixels)
+        self._masks, self._boxes = _names("masks", masks), _names("boxes", boxes)
+        if len(set(named := [field, *self._masks, *self._boxes])) < len(named):
+            raise ConfigError(f"field, masks and boxes must be different fields, got {named}")
+        known: tuple[Interpolation, ...] = get_args(Interpolation)
+        if method not in known:
+            raise ConfigError(f"interpolation must be one of {known}, got {method!r}")
+        self._interpolation = known[known.index(method)]
+
+
+class Resize(_Geometric):
+    """To (height, width), or with one number, to that shorter side.
+
+    Args:
+        interpolation: "bilinear" or "bicubic", which are antialiased, or "nearest".
+        masks: The fields of masks that move with the image. They are resized by nearest.
+        boxes: Likewise for boxes of x1, y1, x2, y2. They are clipped, and never dropped.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        *,
+        field: str = "data",
+        orient: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        interpolation: Interpolation = "bilinear",
+        masks: Names = None,
+        boxes: Names = None,
+    ) -> None:
+        super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
+        self.size, self._one_shape = _size(size), isinstance(size, list | tuple)
+
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
+        size = self.size
+        if not self._one_shape:
+            short = min(height, width)
+            size = size[0] * height // short, size[1] * width // short
+            if size[0] * size[1] > self.max_pixels:
+                raise ValueError(
+                    f"{height} x {width} pixels would become {size[0]} x {size[1]}, "
+                    f"over max_pixels={self.max_pixels}"
+                )
+        return Move((0, 0, height, width), size, False, self._interpolation)
+
+
+class CenterCrop(_Geometric):
+    """The middle (height, width) pixels. A smaller image is framed in black."""
+
     _one_shape = True
 
     def __init__(
-        self, size: Size, *, field: str = "data", orient: bool = True, max_pixels: int = MAX_PIXELS
+        self,
+        size: Size,
+        *,
+        field: str = "data",
+        orient: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        interpolation: Interpolation = "bilinear",
+        masks: Names = None,
+        boxes: Names = None,
     ) -> None:
-        super().__init__(field, orient=orient, max_pixels=max_pixels)
-        sides = size if isinstance(size, list | tuple) else (size, size)
-        if len(sides) != 2:
-            raise ConfigError(f"size must be a number or (height, width), got {size!r}")
-        self.size = whole("size", sides[0], 1), whole("size", sides[1], 1)
+        super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
+        self.size = _size(size)
 
-
-class Resize(_Sized):
-    """Antialiased bilinear, to (height, width), or with one number, to that shorter side."""
-
-    def __init__(
-        self, size: Size, *, field: str = "data", orient: bool = True, max_pixels: int = MAX_PIXELS
-    ) -> None:
-        super().__init__(size, field=field, orient=orient, max_pixels=max_pixels)
-        self._one_shape = isinstance(size, list | tuple)
-
-    def _change(self, picture: Picture) -> Array:
-        height, width = self.size
-        if not self._one_shape:
-            short = min(picture.height, picture.width)
-            height, width = height * picture.height // short, width * picture.width // short
-            if height * width > self.max_pixels:
-                raise ValueError(
-                    f"{picture.height} x {picture.width} pixels would become {height} x {width}, "
-                    f"over max_pixels={self.max_pixels}"
-                )
-        return _resized(picture.whole(), height, width)
-
-
-class CenterCrop(_Sized):
-    """The middle (height, width) pixels. A smaller image is framed in black."""
-
-    def _change(self, picture: Picture) -> Array:
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
         def start(have: int, want: int) -> int:
             return round((have - want) / 2) if have >= want else -((want - have) // 2)
 
-        height, width = self.size
-        top, left = start(picture.height, height), start(picture.width, width)
-        return _framed(picture, top, left, height, width)
+        return Move(
+            (start(height, self.size[0]), start(width, self.size[1]), *self.size), self.size
+        )
 
 
-class RandomCrop(_Sized):
+class RandomCrop(_Geometric):
     """(height, width) pixels from anywhere in the image, framed first by `padding` black ones."""
 
-    _draws = True
+    _draws = _one_shape = True
+    _numbers = 2
 
     def __init__(
         self,
@@ -78,25 +110,27 @@ class RandomCrop(_Sized):
         field: str = "data",
         orient: bool = True,
         max_pixels: int = MAX_PIXELS,
+        interpolation: Interpolation = "bilinear",
+        masks: Names = None,
+        boxes: Names = None,
     ) -> None:
-        super().__init__(size, field=field, orient=orient, max_pixels=max_pixels)
-        self.padding = whole("padding", padding)
+        super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
+        self.size, self.padding = _size(size), whole("padding", padding)
 
-    def _change(self, picture: Picture) -> Array:
-        height, width = self.size
-        rows = picture.height + 2 * self.padding - height + 1
-        columns = picture.width + 2 * self.padding - width + 1
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
+        rows = height + 2 * self.padding - self.size[0] + 1
+        columns = width + 2 * self.padding - self.size[1] + 1
         if min(rows, columns) < 1:
             raise ValueError(
-                f"{picture.height} x {picture.width} pixels is too small for a crop of "
-                f"{height} x {width}; put Resize first, or raise padding"
+                f"{height} x {width} pixels is too small for a crop of "
+                f"{self.size[0]} x {self.size[1]}; put Resize first, or raise padding"
             )
-        down, across = rng().random(2).tolist()
+        down, across = numbers
         top, left = int(down * rows) - self.padding, int(across * columns) - self.padding
-        return _framed(picture, top, left, height, width)
+        return Move((top, left, *self.size), self.size)
 
 
-class RandomResizedCrop(_Sized):
+class RandomResizedCrop(_Geometric):
     """A random box, resized to (height, width).
 
     Args:
@@ -104,7 +138,8 @@ class RandomResizedCrop(_Sized):
         ratio: The range of its width over its height, drawn log-uniformly.
     """
 
-    _draws = True
+    _draws = _one_shape = True
+    _numbers = 2 + 2 * ATTEMPTS
 
     def __init__(
         self,
@@ -115,22 +150,33 @@ class RandomResizedCrop(_Sized):
         field: str = "data",
         orient: bool = True,
         max_pixels: int = MAX_PIXELS,
+        interpolation: Interpolation = "bilinear",
+        masks: Names = None,
+        boxes: Names = None,
     ) -> None:
-        super().__init__(size, field=field, orient=orient, max_pixels=max_pixels)
+        super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
+        self.size = _size(size)
         self.scale, self.ratio = _range("scale", scale), _range("ratio", ratio)
         if not self.ratio[0]:
             raise ConfigError(f"ratio must be above 0, got {ratio!r}")
+        if type(self).box is not RandomResizedCrop.box:  # a subclass's own draws for itself
+            self._numbers = 0
 
-    def _change(self, picture: Picture) -> Array:
-        return _resized(picture.crop(*self.box(picture.height, picture.width)), *self.size)
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
+        box = self._box(height, width, numbers) if numbers else self.box(height, width)
+        top, left, rows, columns = map(int, box)
+        box = top, left, min(rows, height - top), min(columns, width - left)
+        return Move(box, self.size, False, self._interpolation)
 
-    def box(self, height: int, width: int) -> tuple[int, int, int, int]:
+    def box(self, height: int, width: int) -> Box:
         """Draw (top, left, height, width) for an image of this size."""
-        (least, most), (narrow, wide) = self.scale, self.ratio
-        (down, across), *attempts = rng().random((1 + ATTEMPTS, 2)).tolist()
-        for share, shape in attempts:
-            area = height * width * (least + share * (most - least))
-            ratio = narrow * (wide / narrow) ** shape
+        return self._box(height, width, rng().random(RandomResizedCrop._numbers).tolist())
+
+    def _box(self, height: int, width: int, numbers: Sequence[float]) -> Box:
+        (least, most), (narrow, wide), (down, across) = self.scale, self.ratio, numbers[:2]
+        for at in range(2, len(numbers), 2):
+            area = height * width * (least + numbers[at] * (most - least))
+            ratio = narrow * (wide / narrow) ** numbers[at + 1]
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
                 return int(down * (height - h + 1)), int(across * (width - w + 1)), h, w
@@ -139,10 +185,11 @@ class RandomResizedCrop(_Sized):
         return (height - h) // 2, (width - w) // 2, h, w
 
 
-class RandomHorizontalFlip(ImageTransform):
+class RandomHorizontalFlip(_Geometric):
     """Mirrors each image with probability `p`."""
 
     _draws = True
+    _numbers = 1
 
     def __init__(
         self,
@@ -151,27 +198,37 @@ class RandomHorizontalFlip(ImageTransform):
         field: str = "data",
         orient: bool = True,
         max_pixels: int = MAX_PIXELS,
+        interpolation: Interpolation = "bilinear",
+        masks: Names = None,
+        boxes: Names = None,
     ) -> None:
-        super().__init__(field, orient=orient, max_pixels=max_pixels)
+        super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
         if not (isinstance(p, numbers.Real) and 0 <= float(p) <= 1):
             raise ConfigError(f"p must be a probability from 0 to 1, got {p!r}")
         self.p: float = float(p)
 
-    def _change(self, picture: Picture) -> Array:
-        pixels = picture.whole()
-        if rng().random() >= self.p:
-            return pixels
-        flipped = np.empty(pixels.shape, np.uint8)
-        for channel in range(3):  # in one step, numpy would copy three bytes at a time
-            flipped[:, :, channel] = pixels[:, ::-1, channel]
-        return flipped
+    def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
+        return Move((0, 0, height, width), (height, width), numbers[0] < self.p)
 
 
 class ChannelsFirst(ImageTransform):
     """Height x width x channel to channel x height x width."""
 
-    def _change(self, picture: Picture) -> Array:
-        return picture.whole().transpose(2, 0, 1)
+    _channels_first = True
+
+
+def _size(size: Size) -> tuple[int, int]:
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2:
+        raise ConfigError(f"size must be a number or (height, width), got {size!r}")
+    return whole("size", sides[0], 1), whole("size", sides[1], 1)
+
+
+def _names(name: str, value: Names) -> tuple[str, ...]:
+    names = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str) for each in names):
+        raise ConfigError(f"{name} must be a field's name or a list of names, got {value!r}")
+    return tuple(map(str, names))
 
 
 def _range(name: str, value: Sequence[float]) -> tuple[float, float]:
@@ -182,33 +239,3 @@ def _range(name: str, value: Sequence[float]) -> tuple[float, float]:
     if not 0 <= low <= high < math.inf:
         raise ConfigError(f"{name} must be (low, high) with 0 <= low <= high, got {value!r}")
     return low, high
-
-
-def _framed(picture: Picture, top: int, left: int, height: int, width: int) -> Array:
-    """A box that is black wherever it is outside the picture."""
-    y, x = max(top, 0), max(left, 0)
-    h, w = min(top + height, picture.height) - y, min(left + width, picture.width) - x
-    inside = picture.crop(y, x, max(h, 0), max(w, 0))
-    if (h, w) == (height, width):
-        return inside
-    out = np.zeros((height, width, 3), np.uint8)
-    if inside.size:
-        out[y - top : y - top + h, x - left : x - left + w] = inside
-    return out
-
-
-@cache
-def _resizer() -> tuple[Any, Any]:
-    """Kept, because it reuses its buffers."""
-    lib = library("cykooz_resizer")
-    return lib.Resizer(), lib.ResizeOptions(lib.ResizeAlg.convolution(lib.FilterType.bilinear))
-
-
-def _resized(pixels: Array, height: int, width: int) -> Array:
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    lib, (resizer, options) = library("cykooz_resizer"), _resizer()
-    source = lib.ImageData(pixels.shape[1], pixels.shape[0], lib.PixelType.U8x3, pixels.tobytes())
-    target = lib.ImageData(width, height, lib.PixelType.U8x3)
-    resizer.resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)

@@ -1,9 +1,10 @@
-"""One image, encoded or not, whose size is known before its pixels are asked for.
+"""One image, encoded or not. A JPEG's size is known before its pixels are asked for.
 
-Pillow defines what a file decodes to. Upright colour and grey JPEGs take a faster way to the same
-pixels, which can also stop below a crop.
+Pillow defines what a file decodes to. Colour and grey JPEGs take faster ways to the same pixels,
+which can also stop below a crop.
 """
 
+import copy
 import io
 import struct
 import warnings
@@ -16,8 +17,10 @@ import numpy as np
 
 from dataloader.data.batch import Array
 from dataloader.errors import Error, require
+from dataloader.sources.images import FileBytes
 
 ENCODED = (bytes, bytearray, memoryview)
+MAX_PIXELS = 100_000_000  # 300 MB once decoded
 # Pillow knows more, but some of those start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _METADATA = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
@@ -25,88 +28,150 @@ _ORIENTATION = 0x0112
 _CONTEXT_ROWS = 4  # a row's colours are interpolated from the rows around it
 
 
+class Turn(NamedTuple):
+    """What sets stored pixels upright, in this order."""
+
+    transposed: bool = False
+    upside_down: bool = False
+    mirrored: bool = False
+
+
+UPRIGHT = Turn()
+_TURNS = {  # by EXIF orientation
+    2: Turn(False, False, True),
+    3: Turn(False, True, True),
+    4: Turn(False, True, False),
+    5: Turn(True, False, False),
+    6: Turn(True, False, True),
+    7: Turn(True, True, True),
+    8: Turn(True, True, False),
+}
+
+
 @cache
 def library(module: str) -> Any:
     return require(module, "images")
 
 
+def name_file(error: ValueError, image: Any) -> None:
+    if isinstance(image, FileBytes):
+        error.args = (f"{image.path!r}: {error}",)
+
+
 class Picture:
-    """Raises `ValueError` for anything but a whole image within `max_pixels`."""
+    """Raises `ValueError` for anything but an image within `max_pixels`.
 
-    def __init__(self, value: Any, orient: bool, max_pixels: int) -> None:
-        self._pixels: Array | None = None
-        if not isinstance(value, ENCODED):
-            self._pixels = _checked(value)
-        else:
-            self._data = value if isinstance(value, bytes) else bytes(value)
-            self._orient, self._max_pixels = orient, max_pixels
-            if (jpeg := _plain_jpeg(self._data)) and self._is_upright(jpeg):
-                self._jpeg, self.height, self.width = jpeg, jpeg.height, jpeg.width
+    Attributes:
+        pixels: Upright, height x width x channel, and not to be edited. None for a JPEG that is
+            not decoded yet: that has `file` and `turn` instead.
+        has_channels: False for a grey image of height x width.
+    """
+
+    pixels: Array | None = None
+    turn, has_channels, channels = UPRIGHT, True, 3
+
+    def __init__(self, value: Any, orient: bool = True, max_pixels: int = MAX_PIXELS) -> None:
+        if isinstance(value, ENCODED):
+            self.file = value if isinstance(value, bytes) else bytes(value)
+            self._max_pixels = max_pixels
+            if jpeg := _plain_jpeg(self.file):
+                self._read_header(jpeg, orient)
                 return
-            self._pixels = self._by_pillow()
-        self.height, self.width = self._pixels.shape[:2]
+            value = _rgb(self.file, orient, max_pixels)
+        array = _checked(value)
+        self.has_channels = array.ndim == 3
+        self.pixels = array if self.has_channels else array[:, :, None]
+        self.height, self.width, self.channels = self.pixels.shape
 
-    def whole(self) -> Array:
-        return self.crop(0, 0, self.height, self.width)
+    def _read_header(self, jpeg: "_Jpeg", orient: bool) -> None:
+        _check_size(jpeg.height, jpeg.width, self._max_pixels)
+        if (orient and jpeg.has_metadata) or not jpeg.ends:  # Pillow must take the latter
+            with _opened(self.file, self._max_pixels) as image:
+                orientation = image.getexif().get(_ORIENTATION) if orient else None
+                self.turn = _TURNS.get(orientation or 1, UPRIGHT)
+        self._jpeg, self.height, self.width = jpeg, jpeg.height, jpeg.width
+        if self.turn.transposed:
+            self.height, self.width = self.width, self.height
 
-    def crop(self, top: int, left: int, height: int, width: int) -> Array:
-        """Pixels to read, not to edit."""
-        pixels = self._first_rows(top + height) if self._pixels is None else self._pixels
-        return pixels[top : top + height, left : left + width]
-
-    def _is_upright(self, jpeg: "_Jpeg") -> bool:
-        self._check_size(jpeg.height, jpeg.width)
-        if not (self._orient and jpeg.has_metadata):
-            return True
-        with self._opened() as image:
-            return image.getexif().get(_ORIENTATION) not in range(2, 9)
-
-    def _first_rows(self, count: int) -> Array:
-        """At least `count` rows."""
-        data, count = self._data, count + _CONTEXT_ROWS
-        if shorten := self._jpeg.one_scan and count < self.height:
-            # Told that the image ends here, the decoder passes over the rest, with a warning.
-            at, view = self._jpeg.height_at, memoryview(data)
-            data = b"".join([view[:at], count.to_bytes(2), view[at + 2 :]])
-        decode = library("simplejpeg").decode_jpeg
-        with suppress(ValueError):
-            return np.asarray(decode(data, strict=not shorten))
-        return self._by_pillow()  # it bears some damage, and refuses the rest
-
-    def _by_pillow(self) -> Array:
-        with self._opened() as image:
-            if self._orient:
-                library("PIL.ImageOps").exif_transpose(image, in_place=True)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                grey = (np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
-                return np.dstack([grey] * 3)
-            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        pillow = library("PIL.Image")
+    def decoded(self, rows: int) -> "Picture":
+        """With at least so many rows in `pixels`. It is a copy, so that they are not kept."""
+        if self.pixels is not None:
+            return self
         try:
-            # Its warnings are about metadata, or about sizes, where our limit holds.
-            with (
-                warnings.catch_warnings(action="ignore"),
-                pillow.open(io.BytesIO(self._data), formats=FORMATS) as image,
-            ):
-                self._check_size(image.height, image.width)
-                yield image
-        except pillow.UnidentifiedImageError:
-            seen = f"it starts with {self._data[:16]!r}" if self._data else "it is empty"
-            raise ValueError(f"not an image ({', '.join(FORMATS)}): {seen}") from None
-        except (ValueError, MemoryError, Error):
+            pixels = self._stored_rows(rows if self.turn == UPRIGHT else self._jpeg.height)
+        except ValueError as error:
+            name_file(error, self.file)
             raise
-        except Exception as error:  # each format has its own classes
-            raise ValueError(f"cannot be decoded: {error}") from error
+        transposed, upside_down, mirrored = self.turn
+        pixels = pixels.transpose(1, 0, 2) if transposed else pixels
+        result = copy.copy(self)
+        result.pixels = pixels[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
+        result.turn = UPRIGHT
+        return result
 
-    def _check_size(self, height: int, width: int) -> None:
-        if height * width > self._max_pixels:
-            raise ValueError(
-                f"{height} x {width} pixels is over max_pixels={self._max_pixels}; "
-                "raise that if the image is meant"
-            )
+    def _stored_rows(self, count: int) -> Array:
+        jpeg, data, count = self._jpeg, self.file, max(count, 0) + _CONTEXT_ROWS
+        if jpeg.ends:
+            if shorten := jpeg.one_scan and count < jpeg.height:
+                # Told that the image ends here, the decoder passes over the rest, with a warning.
+                at, view = jpeg.height_at, memoryview(data)
+                data = b"".join([view[:at], count.to_bytes(2), view[at + 2 :]])
+            with suppress(ValueError):
+                return np.asarray(library("simplejpeg").decode_jpeg(data, strict=not shorten))
+        return _rgb(
+            self.file, False, self._max_pixels
+        )  # it bears some damage, and refuses the rest
+
+
+def read_mask(value: Any, orient: bool, max_pixels: int) -> Array:
+    """A file's values as they are stored, so a palette's indices and not its colours."""
+    if not isinstance(value, ENCODED):
+        return np.asarray(value)
+    try:
+        with _opened(bytes(value), max_pixels, orient) as image:
+            # Pillow's booleans hold 255, which other libraries take for another value than True.
+            return np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
+    except ValueError as error:
+        name_file(error, value)
+        raise
+
+
+def _rgb(file: bytes, orient: bool, max_pixels: int) -> Array:
+    with _opened(file, max_pixels, orient) as image:
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+            grey = (np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
+            return np.dstack([grey] * 3)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+@contextmanager
+def _opened(file: bytes, max_pixels: int, upright: bool = False) -> Iterator[Any]:
+    pillow = library("PIL.Image")
+    try:
+        # Its warnings are about metadata, or about sizes, where our limit holds.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pillow.open(io.BytesIO(file), formats=FORMATS) as image,
+        ):
+            _check_size(image.height, image.width, max_pixels)
+            if upright:
+                library("PIL.ImageOps").exif_transpose(image, in_place=True)
+            yield image
+    except pillow.UnidentifiedImageError:
+        seen = f"it starts with {file[:16]!r}" if file else "it is empty"
+        raise ValueError(f"not an image ({', '.join(FORMATS)}): {seen}") from None
+    except (ValueError, MemoryError, Error):
+        raise
+    except Exception as error:  # each format has its own classes
+        raise ValueError(f"cannot be decoded: {error}") from error
+
+
+def _check_size(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels:
+        raise ValueError(
+            f"{height} x {width} pixels is over max_pixels={max_pixels}; "
+            "raise that if the image is meant"
+        )
 
 
 class _Jpeg(NamedTuple):
@@ -115,11 +180,12 @@ class _Jpeg(NamedTuple):
     height_at: int
     one_scan: bool  # its rows are stored once, from the top down
     has_metadata: bool  # EXIF or XMP, which may hold an orientation
+    ends: bool  # as a JPEG does; if not, it is cut off, or something else follows it
 
 
 def _plain_jpeg(data: bytes) -> _Jpeg | None:
-    """The header of an 8-bit JPEG of one or three channels that is not cut off."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
+    """The header of an 8-bit JPEG of one or three channels."""
+    if not data.startswith(b"\xff\xd8"):
         return None
     at, frame, has_metadata = 2, None, False
     with suppress(struct.error):
@@ -137,16 +203,19 @@ def _plain_jpeg(data: bytes) -> _Jpeg | None:
             kind, height_at, bits, height, width, channels = frame
             if bits == 8 and height and width and channels in (1, 3):
                 one_scan = kind != _PROGRESSIVE and first == channels
-                return _Jpeg(height, width, height_at, one_scan, has_metadata)
+                ends = data.endswith(b"\xff\xd9")
+                return _Jpeg(height, width, height_at, one_scan, has_metadata, ends)
     return None
 
 
 def _checked(value: Any) -> Array:
     array = np.asarray(value)
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3))
+    if array.dtype != np.uint8 or not is_image or not array.size:
         seen = f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__
         raise ValueError(
-            f"an image must be encoded bytes or uint8 of height x width x 3, got {seen}. "
-            "Put ChannelsFirst and Normalize after the other image transforms"
+            "an image must be encoded bytes or uint8 of height x width, with or without a last "
+            f"axis of 1 or 3 channels, got {seen}. Put ChannelsFirst and Normalize after the other "
+            "image transforms, and name a mask in masks="
         )
     return array

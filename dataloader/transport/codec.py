@@ -13,7 +13,7 @@ import numpy as np
 
 from dataloader.data.batch import Array, Example
 from dataloader.data.columns import Block, Lists
-from dataloader.data.fields import Ragged
+from dataloader.data.fields import Ragged, to_numpy
 from dataloader.transport.messages import Part
 from dataloader.transport.shm.memory import address_of, aligned, private_buffer, private_copy
 
@@ -164,7 +164,7 @@ class Arena:
             if isinstance(value, list | tuple) and kind is not Ragged:
                 return list(value)
             if hasattr(value, "__array__"):
-                array = np.asarray(value)
+                array = to_numpy(value)
                 return array.tolist() if array.dtype.hasobject else self._extend(array)
         raise Unsendable(value)
 

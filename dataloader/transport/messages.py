@@ -19,7 +19,7 @@ from dataloader.plan.spec import Spec
 from dataloader.transport.reports import Report, SlowBatch
 
 log = logging.getLogger("dataloader")
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 64 << 20
 MAX_CREDITS = MAX_SPAN  # per client
 MAX_WORKERS = 4096  # per pool
@@ -206,6 +206,7 @@ class Done(ToCoordinator):
     allocating: Seconds = 0  # the part of `seconds` that was spent getting slabs
     marks: list[Mark] = []
     notices: list[Notice] = []  # of a scan; a run's go with its batches
+    slowed_by: Name = ""
 
 
 # Clients
@@ -362,6 +363,7 @@ class Release(Message):
     """From a client: the slab may be filled again. From a worker: it never will be, so unmap it."""
 
     slab: int
+    keep: bool = False  # however long it is idle, because the client has pinned it
 
 
 def _decoder(*kinds: type) -> msgspec.msgpack.Decoder[Any]:

@@ -54,3 +54,4 @@ class Report(msgspec.Struct):
     slowest: list[SlowBatch] = []
     pools: list[PoolReport] = []
     clients: list[ClientReport] = []
+    slowed_by: str = ""  # what is wrong with a worker's installation, as the verdict ends by saying

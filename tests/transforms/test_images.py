@@ -151,7 +151,7 @@ def test_odd_images(corpus):
         check_against_pillow(path.read_bytes(), crops=2)
 
 
-def test_a_crop_stops_decoding_below_its_box(monkeypatch):
+def test_without_the_kernel_a_crop_stops_decoding_below_its_box(monkeypatch):
     heights, decode = [], simplejpeg.decode_jpeg
 
     def watched(data, **options):
@@ -159,6 +159,7 @@ def test_a_crop_stops_decoding_below_its_box(monkeypatch):
         return pixels
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
+    monkeypatch.setattr("dataloader.transforms.rendering.INSTRUCTION_SET", None)
     CenterCrop(10)(JPEG)
     assert len(heights) == 1
     assert 50 <= heights[0] < 60
@@ -309,7 +310,7 @@ def test_a_broken_member_is_named(tmp_path):
         first(data.map(DecodeImage("jpg")), 3)
 
 
-@pytest.mark.parametrize("value", [noise() / 255, noise().T, noise()[..., 0], [None], "a.jpg"])
+@pytest.mark.parametrize("value", [noise() / 255, noise().T, noise()[..., :2], [None], "a.jpg"])
 def test_what_is_no_image_is_refused(value):
     with pytest.raises(ValueError, match="must be encoded bytes or uint8"):
         CenterCrop(4)(value)

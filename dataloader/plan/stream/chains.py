@@ -11,7 +11,7 @@ from dataloader.data.context import digest_text
 from dataloader.data.fields import Samples
 from dataloader.data.packing import Choice, Unfold
 from dataloader.data.pipeline import Mixture, Pipeline
-from dataloader.data.stages import Stage
+from dataloader.data.stages import Stage, fused
 from dataloader.plan.stream.barren import Patience
 from dataloader.plan.stream.indices import Indexed
 from dataloader.plan.stream.interleaving import Interleaved
@@ -91,7 +91,7 @@ class Chains:
             pending.append(_choosing(stage, choice) if stage.verb == "pack" else stage)
             if stage.regroups or number == len(stages):
                 how = Stages(
-                    pending,
+                    fused(pending),
                     self.owned,
                     pipeline.max_skipped,
                     _sparse(pipeline),

@@ -3,6 +3,7 @@
 import errno
 import select
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ class Inbox:
         self._channels: dict[int, tuple[Channel, dict[int, Array]]] = {}
         self._ready = select.poll()
         self._also: Sequence[int] = ()
-        self._leases: Leases[tuple[Channel, int]] = Leases()
+        self._leases: Leases[tuple[Channel, Release]] = Leases()
         restore_folder(path)
         self._listen()
 
@@ -42,8 +43,8 @@ class Inbox:
         return True
 
     def release(self) -> None:
-        for channel, slab in self._leases.ended():
-            channel.send(Release(slab))
+        for channel, release in self._leases.ended():
+            channel.send(release)
 
     def receive(self, wait: float, also: Sequence[int]) -> Iterator[tuple[Delivery, Lease]]:
         """What has arrived, waiting at most `wait` seconds for it or for descriptors `also`.
@@ -87,12 +88,17 @@ class Inbox:
                 if (slab := slabs.get(message.slab)) is None:
                     channel.refuse(Malformed(f"slab {message.slab} is unknown"))
                     break
-                yield message, self._leases.lend(slab, (channel, message.slab), shared=True)
+                yield message, self._lend(slab, channel, Release(message.slab))
         except ServiceError:
             self._drop(channel)  # its worker then dials again, and starts with new slabs
             raise
         if channel.broken:
             self._drop(channel)
+
+    def _lend(self, slab: Array, channel: Channel, release: Release) -> Lease:
+        lease = self._leases.lend(slab, (channel, release), shared=True)
+        lease.keep_slab = partial(setattr, release, "keep", True)
+        return lease
 
     def _drop(self, channel: Channel) -> None:
         self._ready.unregister(channel.fd)

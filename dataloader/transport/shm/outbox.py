@@ -26,6 +26,7 @@ class Slab:
         # Four sizes per doubling, so that batches of nearly one size fit each other's slabs.
         size = memory.aligned(need, max(mmap.PAGESIZE, 1 << max(0, need.bit_length() - 3)))
         self.id, self.new, self.freed = next(self._ids), True, 0.0
+        self.pinned = False  # by the client, which would have to pin any new slab in its place
         self.file = memory.reserve("slab", size)
         try:
             self.buffer: Array = np.frombuffer(memory.map_shared(self.file.fd), np.uint8)
@@ -62,7 +63,10 @@ class Outbox:
     def trim(self) -> None:
         """Give back the free slabs that are not being reused."""
         stale = time.monotonic() - KEPT_SECONDS
-        while self._free and (len(self._free) > MAX_FREE or self._free[0].freed < stale):
+        idle = itertools.takewhile(lambda slab: slab.freed < stale, self._free)
+        for slab in [slab for slab in idle if not slab.pinned]:
+            self._discard(slab)
+        while len(self._free) > MAX_FREE:
             self._discard(self._free[0])
 
     def deliver(self, slab: Slab, contents: Delivery, clients: list[bytes]) -> None:
@@ -75,6 +79,7 @@ class Outbox:
         """Take back what the client has released."""
         for message in self.channel.receive():
             if slab := self._lent.pop(message.slab, None):
+                slab.pinned |= isinstance(message, Release) and message.keep
                 self.put_back(slab)
 
     def _discard(self, slab: Slab) -> None:

@@ -1,0 +1,85 @@
+"""Finding the random generators that a pipeline's code reaches through imported modules.
+
+A pickle only names such a module, so its generators are not among the copied ones. Left alone,
+each worker would draw the same numbers from them.
+"""
+
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dataloader.data.context import Borrowed, is_generator
+from dataloader.plan.signature import globals_named_by, is_own, package_of
+
+MAX_VALUES = 5000  # that are looked at
+MAX_ITEMS = 256  # of each list or dict
+_LEAVES = int | float | str | bytes | np.ndarray | np.generic | ModuleType | None
+
+
+def borrowed_by(parts: Sequence[Any], owned: Sequence[Any]) -> list[Borrowed]:
+    """Those that datasets or transforms can reach, other than the `owned` and the global ones."""
+    torch = sys.modules.get("torch")
+    skipped = [
+        vars(random)["_inst"],
+        vars(np.random.mtrand)["_rand"],
+        torch and torch.default_generator,
+    ]
+    seen = {id(each): each for each in (*owned, *skipped)}
+    # A user's code may be installed like any library.
+    packages = set(map(package_of, parts)) - {"dataloader", *sys.stdlib_module_names}
+    waiting, found = deque(parts), []
+    while waiting and len(seen) < MAX_VALUES:
+        if isinstance(value := waiting.popleft(), _LEAVES) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if not is_generator(value):
+            waiting += _inside(value, packages)
+        elif not isinstance(value, random.SystemRandom):
+            found.append(Borrowed(value))
+    return found
+
+
+def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
+    """Only the users' code is read, since a library's names lead everywhere."""
+
+    def is_users(thing: Any) -> bool:
+        return is_own(thing) or package_of(thing) in packages
+
+    if isinstance(value, list | tuple | dict):
+        yield from islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif isinstance(value, FunctionType):
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not yet assigned
+                yield cell.cell_contents
+        if is_users(value):
+            yield from (value.__defaults__, value.__kwdefaults__)
+            yield from (each for _, each in globals_named_by(value, is_users))
+    elif isinstance(value, type):
+        for kind in filter(is_users, value.__mro__):
+            # What a constructor drew has been drawn before any batch is made.
+            yield from (each for name, each in sorted(vars(kind).items()) if name != "__init__")
+    elif (
+        is_users(value)
+        or package_of(value) == "dataloader"
+        or callable(value)
+        or hasattr(type(value), "__len__")
+        or isinstance(value, SimpleNamespace)
+    ):
+        yield type(value)
+        yield from getattr(value, "__dict__", {}).values()
