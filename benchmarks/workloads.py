@@ -66,7 +66,8 @@ def large() -> InMemory:
 WORKLOADS: dict[str, Callable[[], Any]] = {"small": small, "large": large, "table": table}
 WORKLOADS |= {"wide": wide, "lists": lists, "tokens": tokens}
 if "DATALOADER_CORPUS" in os.environ:  # it names the folder that holds photos/ and text/
-    WORKLOADS |= {"jpeg": jpeg, "jpeg-cached": jpeg_cached, "text": text, "ids": ids}
+    WORKLOADS |= {"jpeg": jpeg, "jpeg-centre": jpeg_centre, "jpeg-cached": jpeg_cached}
+    WORKLOADS |= {"jpeg-420": jpeg_420, "jpeg-large": jpeg_large, "text": text, "ids": ids}
 WORKLOADS |= {"torch-small": drop_in.per_sample(small), "torch-large": drop_in.per_sample(large)}
 WORKLOADS |= {"torch-jpeg": drop_in.pillow, "torch-tiny": drop_in.tiny}
 WORKLOADS["torch-epochs"] = drop_in.short

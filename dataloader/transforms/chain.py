@@ -69,7 +69,7 @@ class Chain(NamedTuple):
             for step in self.steps
         ]
         results = _Results(count if stack and self._gives_one_shape(column) else 0)
-        moved, jpegs = [], []
+        moved, waiting = [], []
         for sample, numbers in zip(column, zip(*draws, strict=True), strict=True):
             clip = _is_clip(sample)
             pictures, moves = self._plan(sample if clip else [sample], numbers)
@@ -78,12 +78,12 @@ class Chain(NamedTuple):
             outs = results.add((len(pictures), *shape)) if clip else [results.add(shape)]
             for picture, out in zip(pictures, outs, strict=True):
                 target = Target(picture, moves, self._channels_last(out))
-                if picture.pixels is None:
-                    jpegs.append(target)
-                else:  # at once, or a whole batch of large decoded files would be in memory
-                    render([target])
-        if jpegs:
-            render(jpegs)
+                if picture.pixels is not None and picture.file:
+                    render([target])  # at once, or a whole batch of decoded files would pile up
+                else:
+                    waiting.append(target)
+        if waiting:
+            render(waiting)
         return results.stacked() if stack else results.each, moved
 
     def _plan(

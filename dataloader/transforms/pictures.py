@@ -6,7 +6,6 @@ which can also stop below a crop.
 
 import copy
 import io
-import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,13 +17,12 @@ import numpy as np
 from dataloader.data.batch import Array
 from dataloader.errors import Error, require
 from dataloader.sources.images import FileBytes
+from dataloader.transforms.jpeg import ORIENTATION, Header, read_header
 
 ENCODED = (bytes, bytearray, memoryview)
 MAX_PIXELS = 100_000_000  # 300 MB once decoded
 # Pillow knows more, but some of those start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
-_BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _METADATA = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
-_ORIENTATION = 0x0112
 _CONTEXT_ROWS = 4  # a row's colours are interpolated from the rows around it
 
 
@@ -68,14 +66,14 @@ class Picture:
     """
 
     pixels: Array | None = None
-    turn, has_channels, channels = UPRIGHT, True, 3
+    file, turn, has_channels, channels = b"", UPRIGHT, True, 3
 
     def __init__(self, value: Any, orient: bool = True, max_pixels: int = MAX_PIXELS) -> None:
         if isinstance(value, ENCODED):
             self.file = value if isinstance(value, bytes) else bytes(value)
             self._max_pixels = max_pixels
-            if jpeg := _plain_jpeg(self.file):
-                self._read_header(jpeg, orient)
+            if jpeg := read_header(self.file):
+                self._take_header(jpeg, orient)
                 return
             value = _rgb(self.file, orient, max_pixels)
         array = _checked(value)
@@ -83,12 +81,15 @@ class Picture:
         self.pixels = array if self.has_channels else array[:, :, None]
         self.height, self.width, self.channels = self.pixels.shape
 
-    def _read_header(self, jpeg: "_Jpeg", orient: bool) -> None:
+    def _take_header(self, jpeg: Header, orient: bool) -> None:
         _check_size(jpeg.height, jpeg.width, self._max_pixels)
-        if (orient and jpeg.has_metadata) or not jpeg.ends:  # Pillow must take the latter
+        orientation = jpeg.orientation() if orient and jpeg.metadata else 1
+        # Without the kernel, Pillow decodes a file that goes on after its end. So it must take it.
+        if orientation is None or not jpeg.ends:
             with _opened(self.file, self._max_pixels) as image:
-                orientation = image.getexif().get(_ORIENTATION) if orient else None
-                self.turn = _TURNS.get(orientation or 1, UPRIGHT)
+                if orientation is None:
+                    orientation = image.getexif().get(ORIENTATION, 1)
+        self.turn = _TURNS.get(orientation, UPRIGHT)
         self._jpeg, self.height, self.width = jpeg, jpeg.height, jpeg.width
         if self.turn.transposed:
             self.height, self.width = self.width, self.height
@@ -172,40 +173,6 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
             f"{height} x {width} pixels is over max_pixels={max_pixels}; "
             "raise that if the image is meant"
         )
-
-
-class _Jpeg(NamedTuple):
-    height: int
-    width: int
-    height_at: int
-    one_scan: bool  # its rows are stored once, from the top down
-    has_metadata: bool  # EXIF or XMP, which may hold an orientation
-    ends: bool  # as a JPEG does; if not, it is cut off, or something else follows it
-
-
-def _plain_jpeg(data: bytes) -> _Jpeg | None:
-    """The header of an 8-bit JPEG of one or three channels."""
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    at, frame, has_metadata = 2, None, False
-    with suppress(struct.error):
-        while True:
-            lead, marker, length, first = struct.unpack_from(">BBHB", data, at)
-            if lead != 0xFF or marker == 0xFF:
-                return None
-            if marker == _SCAN:
-                break
-            if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
-                frame = marker, at + 5, *struct.unpack_from(">BHHB", data, at + 4)
-            has_metadata |= marker == _METADATA
-            at += 2 + length
-        if frame:
-            kind, height_at, bits, height, width, channels = frame
-            if bits == 8 and height and width and channels in (1, 3):
-                one_scan = kind != _PROGRESSIVE and first == channels
-                ends = data.endswith(b"\xff\xd9")
-                return _Jpeg(height, width, height_at, one_scan, has_metadata, ends)
-    return None
 
 
 def _checked(value: Any) -> Array:

@@ -1,6 +1,7 @@
 """The image kernel against Pillow's libjpeg-turbo and cykooz.resizer, in each instruction set."""
 
 import io
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import cykooz_resizer as resizer
@@ -21,6 +22,7 @@ from dataloader.transforms import (
     _kernel,
     rendering,
 )
+from dataloader.transforms.jpeg import read_header
 from tests.kernel.samples import jpeg, picture
 
 each_set = pytest.mark.parametrize("instructions", _kernel.instruction_sets())
@@ -166,6 +168,23 @@ def test_damage_has_the_same_outcome_with_and_without_the_kernel(monkeypatch):
         assert attempt(stage, file, _kernel.instruction_sets()[0]) == expected, seed
         refused += isinstance(expected, str)
     assert 200 < refused < 1800
+
+
+def test_orientation_is_read_as_pillow_reads_it():
+    tags, known = Image.Exif(), 0
+    tags.update({0x100: 7, 0x10F: "a maker", 0x112: 6, 0x11A: 72.0})
+    for seed in range(1500):
+        rng = np.random.default_rng(seed)
+        tags.endian = str(rng.choice(["<", ">"]))
+        exif = bytearray(tags.tobytes())
+        exif[rng.integers(len(exif))] = rng.choice([0, 1, 3, 18, 255])
+        xmp = b'<x tiff:Orientation="3"/>' * rng.integers(2)
+        Image.new("L", (1, 1)).save(file := io.BytesIO(), "JPEG", exif=bytes(exif), xmp=xmp)
+        if (ours := read_header(file.getvalue()).orientation()) is not None:
+            with warnings.catch_warnings(action="ignore"):
+                assert ours == Image.open(file).getexif().get(0x112, 1), seed
+            known += 1
+    assert known > 750
 
 
 def test_odd_jobs_are_declined_and_the_rest_done():

@@ -10,6 +10,7 @@
 #include "vector.h"
 
 enum { STRIP = VECTOR }; /* the rows of the output that are made together */
+enum { ROWS_AHEAD = 4 };
 
 /* Transposes the VECTOR rows of 16 bytes at `from`. */
 INLINE void transpose_tall(uint8_t *to, ptrdiff_t to_stride, const uint8_t *from,
@@ -51,8 +52,12 @@ static void resize_row(uint8_t *to, const uint8_t *from, ptrdiff_t stride, int w
                        const Filter *filter, int y) {
     int count = filter->pairs_each, precision = filter->precision;
     const Pair *pairs = filter->pairs + (size_t)y * count;
+    /* The rows of a crop are too short for a CPU to see what comes next. */
+    uintptr_t ahead = (uintptr_t)from + (pairs[count - 1].at[1] + ROWS_AHEAD) * stride;
     for (int next = 0; next < width; next += VECTOR) {
         int x = MIN(next, width - VECTOR);
+        __builtin_prefetch((const void *)(ahead + x));
+        __builtin_prefetch((const void *)(ahead + x + stride));
         store(to + x, weighted_sum(from + x, stride, pairs, count, precision));
     }
 }
