@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 1200
 # Installing compiles the kernel.
 INSTALLED_FROM = pyproject.toml constraints.txt setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: demo test lint fuzz
+.PHONY: demo test test-vision lint fuzz
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -12,6 +12,11 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/python -m compileall -q dataloader cli workers  # hundreds of processes import it
 	.venv/bin/pytest -n 3 --dist loadfile
+
+# torchvision needs its own build of torch, which is several GB.
+test-vision: .venv-vision/installed
+	.venv-vision/bin/pytest tests/transforms/test_foreign.py tests/test_image_examples.py \
+		'tests/test_docs.py::test_examples_run[augmentation.md]'
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -36,4 +41,10 @@ fuzz: .venv/installed
 .venv-demo/installed .venv/installed: $(INSTALLED_FROM)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --disable-pip-version-check -c constraints.txt -e ".[$(EXTRA)]"
+	touch $@
+
+.venv-vision/installed: $(INSTALLED_FROM)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --disable-pip-version-check -e ".[images,tables]" \
+		albumentations hypothesis pytest pytest-timeout timm torchvision
 	touch $@

@@ -2,15 +2,19 @@
 #
 #   docker build -f docker/Dockerfile -t dataloader .
 
-# Any image whose python3 is 3.11 or later and has venv.
+# Any image whose python3 is 3.11 or later and has venv and Python's headers. Unless it has apt, it
+# needs a C compiler too.
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
 # Such as "tables,images".
 ARG EXTRAS=""
+# The image kernel is compiled here, so that the final image needs no compiler.
+RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
 RUN python3 -m venv /opt/dataloader
 COPY . /source
-RUN /opt/dataloader/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
+RUN DATALOADER_REQUIRE_KERNEL=1 \
+    /opt/dataloader/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
 COPY --from=build /opt/dataloader /opt/dataloader

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from tests.support import descendants
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the web for a newer release
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell ignores Ctrl-C in its background jobs, which the commands under test would inherit.

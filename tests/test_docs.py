@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -18,6 +19,8 @@ def code(page):
 
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if "torchvision" in code(page) and not find_spec("torchvision"):
+        pytest.skip("needs torchvision: see `make test-vision`")
     (tmp_path / "page.py").write_text(code(page))
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(

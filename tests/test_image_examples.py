@@ -29,6 +29,7 @@ def test_imagenet(tmp_path):
             for n in range(16):
                 Image.new("RGB", (40 + n, 48), colour).save(tmp_path / part / colour / f"{n}.jpg")
     options = ["--epochs=6", "--batch-size=8", "--size=32", "--cache=10MB"]
+    options += [] if find_spec("torchvision") else ["--magnitude=0"]
     assert accuracy("imagenet.py", tmp_path, *options) == 1
 
 

@@ -64,12 +64,15 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, FunctionType):
+        enclosed = []
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # a variable that is not yet assigned
-                yield cell.cell_contents
+                enclosed.append(cell.cell_contents)
+        yield from enclosed
         if is_users(value):
+            modules = (each for each in enclosed if isinstance(each, ModuleType) and is_users(each))
             yield from (value.__defaults__, value.__kwdefaults__)
-            yield from (each for _, each in globals_named_by(value, is_users))
+            yield from (each for _, each in globals_named_by(value, is_users, *modules))
     elif isinstance(value, type):
         for kind in filter(is_users, value.__mro__):
             # What a constructor drew has been drawn before any batch is made.

@@ -166,14 +166,14 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
 
 
 def globals_named_by(
-    function: FunctionType, enters: Callable[[ModuleType], bool]
+    function: FunctionType, enters: Callable[[ModuleType], bool], *modules: ModuleType
 ) -> Iterator[tuple[str, Any]]:
-    """What its names mean in its own module, and in those modules among them that it `enters`."""
+    """What its names mean in its own module, in `modules`, and in those named that it `enters`."""
     names, codes = set[str](), [function.__code__]
     for code in codes:
         names.update(code.co_names)
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    scopes = [function.__globals__]
+    scopes = [function.__globals__, *map(vars, modules)]
     for scope in scopes:
         for name in sorted(names & scope.keys()):
             if not isinstance(value := scope[name], ModuleType):

@@ -1,13 +1,21 @@
 import ctypes
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 
 import dataloader as dl
-from dataloader.client.devices import Gpu
+from dataloader.client.devices import Cuda, Gpu
+from dataloader.plan.shares import Share, Span
+from dataloader.transport.codec import Arena
+from dataloader.transport.messages import Delivery
+from dataloader.transport.parcels import parcels
+from dataloader.transport.shm import outbox
+from dataloader.transport.shm.inbox import Inbox
 from tests.support import Numbers, slabs
 
 torch = pytest.importorskip("torch")
@@ -98,6 +106,41 @@ def test_a_slab_goes_back_only_after_its_copy_has_ended(pins, monkeypatch, caplo
     assert (cuda.queued, cuda.pinned) == ([], {})
     assert cuda.pin_calls < 40
     assert caplog.text.count("could not be pinned") == (not pins)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_only_slabs_that_are_not_pinned_are_dropped_when_idle(keep, address, monkeypatch):
+    monkeypatch.setattr(outbox, "KEPT_SECONDS", -1)
+    with ExitStack() as stack:
+        inbox = stack.enter_context(closing(Inbox(address.removeprefix("ipc://"))))
+        worker = stack.enter_context(closing(outbox.Outbox(inbox.path)))
+        gpu = Gpu(cuda := LateCuda(pins=keep), SimpleNamespace(call=lambda f, *a: f(*a)))
+        used = set()
+        for _ in range(3):
+            arena = Arena((slab := worker.take(1)).buffer)
+            arena.write([{"data": np.zeros(WIDE // 4)}, None, 1, 0, []])
+            span = Span.of(Share(0), range(1))
+            worker.deliver(slab, Delivery(0, False, span, arena.parts, arena.used, []), [])
+            while not (arrived := list(inbox.receive(1, ()))):
+                pass
+            gpu.take(next(parcels(*arrived.pop())), 0)
+            inbox.release()
+            used.add(slab.id)
+    assert (len(used), cuda.pin_calls) == (1 if keep else 3, 1)
+
+
+def test_every_call_is_made_on_the_chosen_device():
+    """Elsewhere, torch would start a context on GPU 0."""
+    fake, depth = MagicMock(), 0
+    Cuda(fake, "cuda:1").hand_over([fake.tensor])
+    cuda = Cuda(fake, "cuda:1")
+    for call in partial(cuda.copy, np.zeros(1)), cuda.record, partial(cuda.unpin, 0):
+        call()
+    names = [name for name, *_ in fake.mock_calls]
+    for name in names:
+        depth += (name == "cuda.device().__enter__") - (name == "cuda.device().__exit__")
+        assert depth or name.startswith("cuda.device"), name
+    assert "cuda.stream().__enter__" in names
 
 
 class FullCuda(LateCuda):
