@@ -2,18 +2,19 @@
 #
 #   docker build -f docker/Dockerfile -t dataloader .
 
-# Any image whose python3 is 3.11 or later and has venv and Python's headers. Unless it has apt, it
-# needs a C compiler too.
+# Any image whose python3 is 3.11 or later and has venv.
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
 # Such as "tables,images".
 ARG EXTRAS=""
 # The image kernel is compiled here, so that the final image needs no compiler.
-RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
+RUN if command -v apt-get; then \
+        apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev; \
+    fi
 RUN python3 -m venv /opt/dataloader
 COPY . /source
-RUN DATALOADER_REQUIRE_KERNEL=1 \
+RUN if command -v apt-get; then export DATALOADER_REQUIRE_KERNEL=1; fi; \
     /opt/dataloader/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
