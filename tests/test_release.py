@@ -10,21 +10,34 @@ Cases draw only with `random` and `integers`, whose values numpy keeps from vers
 """
 
 import hashlib
+import io
 import json
 import random
 import sys
 import tempfile
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Arrays, Hive, Text, Tokens, from_generator, mix
 from dataloader.samplers import BucketSampler, BudgetSampler, WeightedSampler
-from dataloader.transforms import Normalize, Pad
+from dataloader.transforms import (
+    CenterCrop,
+    ChannelsFirst,
+    DecodeImage,
+    Normalize,
+    Pad,
+    RandomCrop,
+    RandomResizedCrop,
+    Resize,
+)
+from dataloader.transforms import RandomHorizontalFlip as Flip
 from tests.support import Numbers, Shards, digest, noisy
 
 RECORD = Path(__file__).parent / "fixtures/release-digests.json"
@@ -211,6 +224,19 @@ def padded(data):
     return data.map(Pad("ids", value=-1))
 
 
+def photo(index):
+    """JPEGs of each subsampling and orientation, some progressive, and some PNGs."""
+    pixels = np.random.default_rng(index).integers(0, 256, (40 + index, 70 - index, 3), np.uint8)
+    (exif := Image.Exif())[0x0112] = 1 + index % 8
+    options = {"subsampling": index % 3, "progressive": index % 7 == 0, "exif": exif}
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG" if index % 5 else "PNG", **options)
+    return {"data": file.getvalue()}
+
+
+def photos(*transforms):
+    return reduce(lambda data, transform: data.map(transform), transforms, Samples(photo))
+
+
 def case(data, batch_size, steps=None, resume=None, **options):
     """With `steps`, the loader repeats and that many are read. `resume` changes its options."""
     options = {"batch_size": batch_size, "repeat": bool(steps), "world_size": 1} | options
@@ -325,6 +351,9 @@ CASES = {
     "jsonl": case(text(JSONL), 8, world_size=2, last_batch="drop"),
     "jsonl padded": case(text(JSONL, then=padded), 5, world_size=2, **SHUFFLE),
     "jsonl mapped": case(text(JSONL, then=lambda data: data.map(summed)), 5, steps=32),
+    "photos cropped": case(photos(RandomResizedCrop(24), Flip(), ChannelsFirst()), 4, **SHUFFLE),
+    "photos centred": case(photos(DecodeImage(), Resize(32), CenterCrop((40, 28))), 4),
+    "photos framed": case(photos(Flip(), RandomCrop(36, 6), Resize((50, 20)), Flip()), 4),
 }
 
 

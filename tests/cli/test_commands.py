@@ -271,6 +271,23 @@ def test_check_draws_images(config, tmp_path):
     assert "no images" in run("check", config(), "--save", picture, status=1)
 
 
+def test_check_says_when_images_take_the_slow_path(tmp_path, monkeypatch):
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (20, 30)).save(tmp_path / "photos/a.jpg")
+    (file := tmp_path / "photos.toml").write_text("""
+        dataset = { type = "image_folder", root = "photos" }
+        transforms = [
+            { type = "resize", size = 8, interpolation = "bicubic" },
+            { type = "apply", f = { type = "PIL.ImageOps:expand", border = 2 } },
+        ]
+    """)
+    shown = run("check", file)
+    assert "Apply(expand) data uint8 (1, 16, 12, 3)" in rows(shown)
+    assert "slow path" not in shown
+    monkeypatch.setattr("dataloader.transforms.rendering.INSTRUCTION_SET", None)
+    assert "slow path" in run("check", file)
+
+
 def test_bench(config):
     output = run("bench", config("halve"), "--workers", 0, "--workers", 2, "--seconds", 0.2)
     assert "Measuring 2 workers" in output
