@@ -125,7 +125,7 @@ def is_generator(value: object) -> bool:
     """Whether `value` is a generator that `Scope.seed` can reseed."""
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
     torch = sys.modules.get("torch")
-    return isinstance(value, (*kinds, torch.Generator) if torch else kinds)
+    return issubclass(type(value), (*kinds, torch.Generator) if torch else kinds)
 
 
 def _reseed(generator: Any, bits: bytes) -> None:
@@ -133,7 +133,11 @@ def _reseed(generator: Any, bits: bytes) -> None:
         fresh = type(generator.bit_generator)(int.from_bytes(bits))
         generator.bit_generator.state = fresh.state
     elif isinstance(generator, np.random.RandomState):
-        generator.seed(struct.unpack("<4I", bits))
+        if (name := generator.get_state(legacy=False)["bit_generator"]) == "MT19937":
+            generator.seed(struct.unpack("<4I", bits))
+        else:  # `seed` refuses these
+            state = getattr(np.random, name)(int.from_bytes(bits)).state
+            generator.set_state(state | {"has_gauss": 0, "gauss": 0.0})
     elif isinstance(generator, random.Random):
         generator.seed(int.from_bytes(bits))
     else:
@@ -162,6 +166,8 @@ def _restorer(generator: Any) -> Callable[[], Any]:
     """What puts a generator back to where it is now."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
     return partial(generator.set_state, generator.get_state())

@@ -12,7 +12,7 @@ from dataloader.data.batch import Fields, Indices
 from dataloader.data.grouping import Measure
 from dataloader.data.packing import Packer
 from dataloader.data.pipeline import Pipeline
-from dataloader.data.stages import Stage, StageFailure
+from dataloader.data.stages import Stage, StageFailure, Transform
 from dataloader.errors import ConfigError, DataError, byte_count, whole
 
 
@@ -84,7 +84,11 @@ class Dataset(ABC):
         return self._with(max_skipped=float(max_share), max_shards=whole("max_shards", max_shards))
 
     def _then(self, stage: Stage) -> Self:
-        return self._with(stages=(*unwrap(self).stages, stage))
+        before = unwrap(self).stages
+        for earlier in before:
+            if isinstance(stage.function, Transform) and isinstance(earlier.function, Transform):
+                stage.function._check_after(earlier.function)
+        return self._with(stages=(*before, stage))
 
     def _with(self, **changes: Any) -> Self:
         return cast(Self, wrap(replace(unwrap(self), **changes)))

@@ -40,8 +40,18 @@ class Transform(ABC):
         return self.apply(value)
 
     def _fused_with(self, following: "Transform") -> "Transform | None":
-        """One transform that gives what these two do, in less time. Neither may edit its input."""
+        """One transform that gives what these two do, in less time.
+
+        Neither may edit its input, because after a failure they are run again, one by one.
+        """
         return None
+
+    def _check_after(self, earlier: "Transform") -> None:  # noqa: B027
+        """Warn if the two are unlikely to be meant together."""
+
+    def _on_batch(self, columns: Fields) -> Any:
+        """What a stage calls. Users may call the transform itself with one sample's fields too."""
+        return self(columns)
 
 
 class TensorTransform(Transform):
@@ -170,6 +180,8 @@ class Stage:
             columns = fields.stack(samples)
             if not isinstance(self.function, TensorTransform):
                 fields.refuse_ragged(columns)
+            if isinstance(self.function, Transform):
+                return fields.as_columns(self.function._on_batch(columns))
             return fields.as_columns(self.function(columns))
         except Exception as error:
             row = len(done) if self.per_sample else None
@@ -181,7 +193,7 @@ _LEVELS = ("samples", "fields")
 
 
 @dataclass(frozen=True)
-class _Fused(Stage):
+class _FusedStage(Stage):
     parts: tuple[Stage, ...]
 
     @property
@@ -204,8 +216,8 @@ def fused(stages: Sequence[Stage]) -> tuple[Stage, ...]:
     for stage in stages:
         last = result[-1] if result else None
         if last and (both := _join(last, stage)):
-            parts = last.parts if isinstance(last, _Fused) else (last,)
-            result[-1] = _Fused(stage.verb, both, (*parts, stage))
+            parts = last.parts if isinstance(last, _FusedStage) else (last,)
+            result[-1] = _FusedStage(stage.verb, both, (*parts, stage))
         else:
             result.append(stage)
     return tuple(result)
@@ -213,7 +225,7 @@ def fused(stages: Sequence[Stage]) -> tuple[Stage, ...]:
 
 def _join(first: Stage, second: Stage) -> Transform | None:
     # Other kinds of stage, such as those that `check` looks into, are kept apart.
-    if not (type(second) is Stage and type(first) in (Stage, _Fused) and first.stacks):
+    if not (type(second) is Stage and type(first) in (Stage, _FusedStage) and first.stacks):
         return None
     if isinstance(first.function, Transform) and isinstance(second.function, Transform):
         return first.function._fused_with(second.function) if second.stacks else None

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,8 +19,8 @@ import numpy as np
 from dataloader.data.context import Borrowed, is_generator
 from dataloader.plan.signature import globals_named_by, is_own, package_of
 
-MAX_VALUES = 5000  # that are looked at
-MAX_ITEMS = 256  # of each list or dict
+MAX_OBJECTS = 5000  # that are looked into
+MAX_ITEMS = 500  # of each list or dict, with those nested in it
 _LEAVES = int | float | str | bytes | np.ndarray | np.generic | ModuleType | None
 
 
@@ -35,16 +35,31 @@ def borrowed_by(parts: Sequence[Any], owned: Sequence[Any]) -> list[Borrowed]:
     seen = {id(each): each for each in (*owned, *skipped)}
     # A user's code may be installed like any library.
     packages = set(map(package_of, parts)) - {"dataloader", *sys.stdlib_module_names}
-    waiting, found = deque(parts), []
-    while waiting and len(seen) < MAX_VALUES:
-        if isinstance(value := waiting.popleft(), _LEAVES) or id(value) in seen:
+    # What can be called comes first, so that a dataset's many samples cannot hide its code.
+    code, data, found = deque(parts), deque[Any](), []
+    while (code or data) and len(seen) < MAX_OBJECTS:
+        if id(value := (code or data).popleft()) in seen:
             continue
         seen[id(value)] = value
-        if not is_generator(value):
-            waiting += _inside(value, packages)
-        elif not isinstance(value, random.SystemRandom):
-            found.append(Borrowed(value))
+        with suppress(Exception):  # a lazy proxy may raise at any look, and then holds nothing yet
+            if not is_generator(value):
+                for inner in chain.from_iterable(map(_unpacked, _inside(value, packages))):
+                    (code if callable(inner) or is_generator(inner) else data).append(inner)
+            elif not isinstance(value, random.SystemRandom):
+                found.append(Borrowed(value))
     return found
+
+
+def _unpacked(value: Any) -> Iterator[Any]:
+    """The objects in nested lists and dicts, or the value itself if it is an object."""
+    values = [value]
+    for each in values:
+        if issubclass(type(each), list | tuple | dict):
+            values += islice(
+                each.values() if isinstance(each, dict) else each, MAX_ITEMS - len(values)
+            )
+        elif not issubclass(type(each), _LEAVES):
+            yield each
 
 
 def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
@@ -53,9 +68,7 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
     def is_users(thing: Any) -> bool:
         return is_own(thing) or package_of(thing) in packages
 
-    if isinstance(value, list | tuple | dict):
-        yield from islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
-    elif isinstance(value, MethodType):
+    if isinstance(value, MethodType):
         yield from (value.__self__, value.__func__)
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
@@ -86,3 +99,4 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
     ):
         yield type(value)
         yield from getattr(value, "__dict__", {}).values()
+        yield from (getattr(value, name, None) for name in getattr(type(value), "__slots__", ()))

@@ -13,7 +13,7 @@ import numpy as np
 from dataloader.data import fields, joining, stages
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.blame import skippable
-from dataloader.data.context import Key, Scope, is_generator, listener
+from dataloader.data.context import Borrowed, Key, Scope, is_generator, listener
 from dataloader.data.dataset import RandomDataset, origin
 from dataloader.data.failure import Failed, Failure, Notice, NoticeKind
 from dataloader.data.pipeline import Pipeline
@@ -258,7 +258,8 @@ class PipelineMaker(Maker):
             self.note(name, None)
             try:
                 with Scope((b"open", self.spec.seed)) as scope:
-                    scope.seed(self._owned)
+                    # What `open` draws from a module's generator is the same for every seed.
+                    scope.seed([each for each in self._owned if type(each) is not Borrowed])
                     dataset.open()
             except Exception as error:
                 raise Failed(Failure.of(error, name, "a new worker")) from error

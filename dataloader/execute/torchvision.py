@@ -26,8 +26,10 @@ def _look(module: Any, inputs: Any) -> None:
         return
     if hasattr(module, "transforms"):  # a container, whose members are looked at in turn
         return
-    images = [each for each in _leaves(inputs) if hasattr(each, "getbands") or _axes(each) > 1]
-    if images and all(isinstance(each, np.ndarray) for each in images):
+    arrays = [each for each in _leaves(inputs) if isinstance(each, np.ndarray)]
+    others = [each for each in _leaves(inputs) if not isinstance(each, np.ndarray)]
+    has_image = any(hasattr(each, "getbands") or _axes(each) > 2 for each in others)
+    if not has_image and any(_axes(each) > 1 for each in arrays):
         notify(
             "warning",
             f"torchvision's {kind.__name__} did nothing, because it passes over numpy arrays. "

@@ -16,6 +16,8 @@ from dataloader.transforms.moves import Move, move_boxes, move_mask
 from dataloader.transforms.pictures import ENCODED, Picture, name_file, read_mask
 from dataloader.transforms.rendering import Target, render
 
+ALONE_FROM = 32_000_000  # pixels
+
 
 class Step(NamedTuple):
     """What a chain needs of a transform."""
@@ -41,13 +43,13 @@ class Chain(NamedTuple):
 
     def on_images(self, value: Any) -> Any:
         """A column of images or clips, or one image."""
-        if is_one(value := as_images(value)):
+        if _is_one(value := _as_images(value)):
             return self._render([value], stack=False)[0][0]
         return self._render(value, stack=True)[0]
 
     def on_fields(self, columns: Fields) -> Fields:
         """A batch's fields, or one sample's."""
-        one = is_one(images := images_in(columns, self.field))
+        one = _is_one(images := _as_images(fields.named(columns, self.field)))
         results, moved = self._render([images] if one else images, stack=not one)
         columns = fields.replaced(columns, self.field, results[0] if one else results)
         for name in dict.fromkeys(name for s in self.steps for name in (*s.masks, *s.boxes)):
@@ -78,8 +80,9 @@ class Chain(NamedTuple):
             outs = results.add((len(pictures), *shape)) if clip else [results.add(shape)]
             for picture, out in zip(pictures, outs, strict=True):
                 target = Target(picture, moves, self._channels_last(out))
-                if picture.pixels is not None and picture.file:
-                    render([target])  # at once, or a whole batch of decoded files would pile up
+                is_decoded_file = picture.pixels is not None and picture.file
+                if is_decoded_file or picture.height * picture.width > ALONE_FROM:
+                    render([target])  # at once, so that several are not in memory together
                 else:
                     waiting.append(target)
         if waiting:
@@ -121,17 +124,15 @@ class Chain(NamedTuple):
     def _move_along(self, name: str, column: Any, moved: list[Moved]) -> list[Array]:
         if not fields.is_column(column) or len(column) != len(moved):
             raise ValueError(f"it needs one value for each of the {len(moved)} images")
-        is_boxes = any(name in step.boxes for step in self.steps)
-        naming = [at for at, step in enumerate(self.steps) if name in (*step.masks, *step.boxes)]
         results = []
         for value, (size, moves) in zip(column, moved, strict=True):
-            own, size = (
-                [moves[at] for at in naming],
-                moves[naming[0] - 1].size if naming[0] else size,
-            )
-            results.append(
-                move_boxes(value, own) if is_boxes else move_mask(self._mask(value), size, own)
-            )
+            for step, move in zip(self.steps, moves, strict=True):
+                if name in step.boxes:
+                    value = move_boxes(value, move)
+                elif name in step.masks:
+                    value = move_mask(self._mask(value), size, move)
+                size = move.size
+            results.append(value)
         return results
 
     def _mask(self, value: Any) -> Array:
@@ -161,21 +162,11 @@ class _Results:
         return fields.stack_column(self.each) if self._batch is None else self._batch
 
 
-def as_images(value: Any) -> Any:
+def _as_images(value: Any) -> Any:
     return value if isinstance(value, (list, *ENCODED)) else np.asarray(value)
 
 
-def images_in(columns: Fields, field: str) -> Any:
-    """Among fields, an array of three axes that ends in no channels is a batch of grey images."""
-    images = as_images(fields.named(columns, field))
-    return list(images) if _is_stack_of_grey(images) else images
-
-
-def _is_stack_of_grey(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[2] not in (1, 3)
-
-
-def is_one(images: Any) -> bool:
+def _is_one(images: Any) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim < 4 and not (images.ndim == 1 and images.dtype.hasobject)
     return not isinstance(images, list)
@@ -183,7 +174,7 @@ def is_one(images: Any) -> bool:
 
 def _is_clip(sample: Any) -> bool:
     if isinstance(sample, np.ndarray):
-        return not is_one(sample)
+        return not _is_one(sample)
     return isinstance(sample, list | tuple) or getattr(sample, "ndim", 0) == 4
 
 

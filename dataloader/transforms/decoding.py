@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dataloader.data import fields
 from dataloader.data.batch import Fields
-from dataloader.data.context import notify
 from dataloader.data.stages import TensorTransform, Transform
 from dataloader.errors import ConfigError, whole
-from dataloader.transforms.chain import Chain, Step, images_in
+from dataloader.transforms.chain import Chain, Step
 from dataloader.transforms.moves import Move
 from dataloader.transforms.pictures import MAX_PIXELS, library
 
@@ -23,7 +24,7 @@ class ImageTransform(TensorTransform):
     _one_shape: bool | None = None
     _masks: tuple[str, ...] = ()
     _boxes: tuple[str, ...] = ()
-    _is_geometric = _channels_first = False
+    _channels_first = False
 
     def __init__(
         self, field: str = "data", *, orient: bool = True, max_pixels: int = MAX_PIXELS
@@ -57,6 +58,13 @@ class ImageTransform(TensorTransform):
             return None
         return _Fused([*self._parts(), following])
 
+    def _on_batch(self, columns: Fields) -> Any:
+        images = fields.named(columns, self.field)
+        if isinstance(images, np.ndarray) and images.ndim in (2, 3) and images.shape[2:] != (3,):
+            # Grey images or encoded clips, which must not be taken for one image.
+            columns = fields.replaced(columns, self.field, list(images))
+        return self(columns)
+
     def __call__(self, value: Any, /) -> Any:
         if not isinstance(value, Mapping | tuple):
             return self.apply(value)
@@ -72,7 +80,7 @@ class ImageTransform(TensorTransform):
     def _on_fields(self, columns: Fields) -> Fields:
         if self._masks or self._boxes:
             return self._chain().on_fields(columns)
-        return fields.replaced(columns, self.field, self.apply(images_in(columns, self.field)))
+        return fields.replaced(columns, self.field, self.apply(fields.named(columns, self.field)))
 
     def apply(self, value: Any, /) -> Any:
         return self._chain().on_images(value)
@@ -98,12 +106,4 @@ class _Fused(ImageTransform):
         return self._fused
 
     def _on_fields(self, columns: Fields) -> Fields:
-        geometric = [part for part in self._fused if part._is_geometric]
-        for name in dict.fromkeys(name for p in geometric for name in (*p._masks, *p._boxes)):
-            for part in (p for p in geometric if name not in (*p._masks, *p._boxes)):
-                notify(
-                    "warning",
-                    f"{type(part).__name__} moves the image but not the field {name!r}, which its "
-                    "neighbour does move. Give both the same masks= and boxes=",
-                )
         return self._chain().on_fields(columns)

@@ -10,7 +10,7 @@ from dataloader.data.batch import Array
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, require
 from dataloader.transforms.decoding import DecodeImage
-from dataloader.transforms.pictures import ENCODED, library
+from dataloader.transforms.pictures import ENCODED, from_pillow, library
 
 Form = Literal["pil", "tensor", "array"]
 _CHANNELS = (1, 3, 4)
@@ -23,8 +23,8 @@ class Apply(TensorTransform):
 
     Args:
         as_: What `f` is given: a Pillow image ("pil"), a numpy array ("array"), or a torch tensor
-            ("tensor"). A uint8 image or clip that has its channels last becomes a tensor that has
-            them first, and a uint8 result is turned back, so that image transforms can follow.
+            ("tensor"). An image or clip that has its channels last becomes a tensor that has them
+            first. A result of the same dtype is turned back, so that image transforms can follow.
     """
 
     _takes_ragged = _separable = _reads_only = True
@@ -66,15 +66,19 @@ class Apply(TensorTransform):
             )
         if result is None:
             raise ConfigError(f"the function in {self.__name__} returned None, and not its result")
-        return np.asarray(result) if hasattr(result, "getbands") else result
+        if not hasattr(result, "getbands"):
+            return result
+        return (
+            np.atleast_3d(from_pillow(result)) if array.shape[2:] == (1,) else from_pillow(result)
+        )
 
     def _as_tensor(self, array: Array) -> Any:
         torch = require("torch", "torch")
-        is_image = array.dtype == np.uint8 and (array.ndim == 2 or _has_channels_last(array))
-        if not is_image:
+        if not (_has_channels_last(array) or (array.ndim == 2 and array.dtype == np.uint8)):
             return self.f(torch.from_numpy(array.copy()))
-        result = self.f(torch.from_numpy(np.moveaxis(np.atleast_3d(array), -1, -3).copy()))
-        if not isinstance(result, torch.Tensor) or result.dtype != torch.uint8 or result.ndim < 3:
+        given = torch.from_numpy(np.moveaxis(np.atleast_3d(array), -1, -3).copy())
+        result = self.f(given)
+        if not isinstance(result, torch.Tensor) or result.dtype != given.dtype or result.ndim < 3:
             return result
         turned = np.moveaxis(np.asarray(result), -3, -1)
         return turned[..., 0] if array.ndim == 2 and turned.shape[-1] == 1 else turned

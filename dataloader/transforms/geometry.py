@@ -2,10 +2,12 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import get_args
 
 from dataloader.data.context import rng
+from dataloader.data.stages import Transform
 from dataloader.errors import ConfigError, whole
 from dataloader.transforms.decoding import ImageTransform
 from dataloader.transforms.moves import Box, Interpolation, Move
@@ -14,11 +16,10 @@ from dataloader.transforms.pictures import MAX_PIXELS
 Size = int | Sequence[int]
 Names = str | Sequence[str] | None
 ATTEMPTS = 10  # at a random box that fits, before the central one is taken
+BOX_NUMBERS = 2 + 2 * ATTEMPTS  # for its place, and for the area and ratio of each attempt
 
 
 class _Geometric(ImageTransform):
-    _is_geometric = True
-
     def __init__(
         self, field: str, orient: bool, max_pixels: int, masks: Names, boxes: Names, method: str
     ) -> None:
@@ -30,6 +31,19 @@ class _Geometric(ImageTransform):
         if method not in known:
             raise ConfigError(f"interpolation must be one of {known}, got {method!r}")
         self._interpolation = known[known.index(method)]
+        if len(named) > 1 and type(self).apply is not ImageTransform.apply:
+            raise ConfigError(
+                f"{type(self).__name__} has its own apply, which cannot move {named[1:]}"
+            )
+
+    def _check_after(self, earlier: Transform) -> None:
+        if isinstance(earlier, _Geometric) and earlier.field == self.field:
+            for name in sorted({*earlier._masks, *earlier._boxes} ^ {*self._masks, *self._boxes}):
+                warnings.warn(
+                    f"{type(earlier).__name__} and {type(self).__name__} both move the image, but "
+                    f"only one moves the field {name!r}. Give both the same masks= and boxes=",
+                    stacklevel=4,
+                )
 
 
 class Resize(_Geometric):
@@ -139,7 +153,6 @@ class RandomResizedCrop(_Geometric):
     """
 
     _draws = _one_shape = True
-    _numbers = 2 + 2 * ATTEMPTS
 
     def __init__(
         self,
@@ -159,8 +172,11 @@ class RandomResizedCrop(_Geometric):
         self.scale, self.ratio = _range("scale", scale), _range("ratio", ratio)
         if not self.ratio[0]:
             raise ConfigError(f"ratio must be above 0, got {ratio!r}")
-        if type(self).box is not RandomResizedCrop.box:  # a subclass's own draws for itself
-            self._numbers = 0
+
+    @property
+    def _numbers(self) -> int:  # type: ignore[override]
+        """A user's own `box` draws for itself."""
+        return BOX_NUMBERS * (getattr(self.box, "__func__", None) is RandomResizedCrop.box)
 
     def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
         box = self._box(height, width, numbers) if numbers else self.box(height, width)
@@ -170,7 +186,7 @@ class RandomResizedCrop(_Geometric):
 
     def box(self, height: int, width: int) -> Box:
         """Draw (top, left, height, width) for an image of this size."""
-        return self._box(height, width, rng().random(RandomResizedCrop._numbers).tolist())
+        return self._box(height, width, rng().random(BOX_NUMBERS).tolist())
 
     def _box(self, height: int, width: int, numbers: Sequence[float]) -> Box:
         (least, most), (narrow, wide), (down, across) = self.scale, self.ratio, numbers[:2]

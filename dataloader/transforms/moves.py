@@ -42,7 +42,7 @@ def nearest(array: Array, size: tuple[int, int]) -> Array:
     return array[picks(array.shape[0], size[0])].take(picks(array.shape[1], size[1]), axis=1)
 
 
-def move_mask(mask: Array, image: tuple[int, int], moves: list[Move]) -> Array:
+def move_mask(mask: Array, image: tuple[int, int], move: Move) -> Array:
     """`image` is the image's height and width, by which the mask's own are found."""
     axes = next((at for at in ((-2, -1), (-3, -2)) if _sides(mask, at) == image), None)
     if axes is None:
@@ -50,18 +50,15 @@ def move_mask(mask: Array, image: tuple[int, int], moves: list[Move]) -> Array:
             f"a mask must have its image's {image[0]} x {image[1]} pixels, but has the shape "
             f"{mask.shape}. If the image was turned by its EXIF orientation, set orient=False"
         )
-    mask = np.moveaxis(mask, axes, (0, 1))
-    for move in moves:
-        mask = nearest(framed(mask, move.box), move.size)
-        mask = mask[:, ::-1] if move.mirror else mask
-    return np.moveaxis(mask, (0, 1), axes).copy()
+    mask = nearest(framed(np.moveaxis(mask, axes, (0, 1)), move.box), move.size)
+    return np.moveaxis(mask[:, ::-1] if move.mirror else mask, (0, 1), axes).copy()
 
 
 def _sides(mask: Array, axes: tuple[int, int]) -> tuple[int, int] | None:
     return (mask.shape[axes[0]], mask.shape[axes[1]]) if mask.ndim >= -axes[0] else None
 
 
-def move_boxes(given: Any, moves: list[Move]) -> Array:
+def move_boxes(given: Any, move: Move) -> Array:
     """Boxes are x1, y1, x2, y2, where the image reaches from 0 to its width and height."""
     array = np.asarray(given)
     array = array.reshape(0, 4) if array.shape == (0,) else array
@@ -69,10 +66,9 @@ def move_boxes(given: Any, moves: list[Move]) -> Array:
         raise ValueError(
             f"boxes must be rows of x1, y1, x2, y2, got {array.dtype} of shape {array.shape}"
         )
-    corners = array.reshape(-1, 2, 2).astype(np.float64)
-    for (top, left, height, width), (new_height, new_width), mirror, _ in moves:
-        corners = (corners - (left, top)) * (new_width / width, new_height / height)
-        corners = corners.clip(0, (new_width, new_height))
-        if mirror:
-            corners[:, :, 0] = new_width - corners[:, ::-1, 0]
+    (top, left, height, width), (new_height, new_width) = move.box, move.size
+    corners = array.reshape(-1, 2, 2).astype(np.float64) - (left, top)
+    corners = (corners * (new_width / width, new_height / height)).clip(0, (new_width, new_height))
+    if move.mirror:
+        corners[:, :, 0] = new_width - corners[:, ::-1, 0]
     return corners.reshape(array.shape).astype(np.float32)

@@ -117,11 +117,14 @@ class Picture:
                 # Told that the image ends here, the decoder passes over the rest, with a warning.
                 at, view = jpeg.height_at, memoryview(data)
                 data = b"".join([view[:at], count.to_bytes(2), view[at + 2 :]])
+            decode = library("simplejpeg").decode_jpeg
             with suppress(ValueError):
-                return np.asarray(library("simplejpeg").decode_jpeg(data, strict=not shorten))
-        return _rgb(
-            self.file, False, self._max_pixels
-        )  # it bears some damage, and refuses the rest
+                return np.asarray(decode(data, strict=not shorten))
+            if not _opens(self.file, self._max_pixels):  # the kernel minds no odd metadata either
+                with suppress(ValueError):
+                    return np.asarray(decode(data, strict=False))
+        # Pillow bears some damage, and refuses the rest.
+        return _rgb(self.file, False, self._max_pixels)
 
 
 def read_mask(value: Any, orient: bool, max_pixels: int) -> Array:
@@ -130,11 +133,21 @@ def read_mask(value: Any, orient: bool, max_pixels: int) -> Array:
         return np.asarray(value)
     try:
         with _opened(bytes(value), max_pixels, orient) as image:
-            # Pillow's booleans hold 255, which other libraries take for another value than True.
-            return np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
+            return from_pillow(image)
     except ValueError as error:
         name_file(error, value)
         raise
+
+
+def from_pillow(image: Any) -> Array:
+    # Its booleans hold 255, which other libraries take for another value than True.
+    return np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
+
+
+def _opens(file: bytes, max_pixels: int) -> bool:
+    with suppress(ValueError), _opened(file, max_pixels):
+        return True
+    return False
 
 
 def _rgb(file: bytes, orient: bool, max_pixels: int) -> Array:
@@ -183,6 +196,6 @@ def _checked(value: Any) -> Array:
         raise ValueError(
             "an image must be encoded bytes or uint8 of height x width, with or without a last "
             f"axis of 1 or 3 channels, got {seen}. Put ChannelsFirst and Normalize after the other "
-            "image transforms, and name a mask in masks="
+            "image transforms, name a mask in masks=, and give a grey clip its axis of 1 channel"
         )
     return array

@@ -363,7 +363,7 @@ class Release(Message):
     """From a client: the slab may be filled again. From a worker: it never will be, so unmap it."""
 
     slab: int
-    keep: bool = False  # however long it is idle, because the client has pinned it
+    keep: bool = False  # for longer when it is idle, because the client has pinned it
 
 
 def _decoder(*kinds: type) -> msgspec.msgpack.Decoder[Any]:

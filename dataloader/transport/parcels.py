@@ -58,7 +58,7 @@ class Lease:
     slab: Array | None = None  # the shared mapping, which lasts from one lease to the next
     viewed: "dict[int, weakref.ref[Lease]] | None" = None
     key: int = 0
-    keep_slab: Callable[[], None] = lambda: None  # asks its worker not to drop it when it is idle
+    keep_slab: Callable[[], None] = lambda: None  # asks its worker to keep it longer when idle
 
     def may_be_kept(self) -> bool:
         """Whether the trainer may have views of it.

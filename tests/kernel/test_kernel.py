@@ -170,6 +170,14 @@ def test_damage_has_the_same_outcome_with_and_without_the_kernel(monkeypatch):
     assert 200 < refused < 1800
 
 
+def test_metadata_that_pillow_refuses_matters_neither_way(monkeypatch):
+    file = jpeg(np.random.default_rng(0), 60)
+    odd = file[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + file[2:-2] + b"\1" * 30 + file[-2:]
+    assert np.array_equal(DecodeImage()(odd), by_pillow(file))
+    monkeypatch.setattr(rendering, "INSTRUCTION_SET", None)
+    assert np.array_equal(DecodeImage()(odd), by_pillow(file))
+
+
 def test_orientation_is_read_as_pillow_reads_it():
     tags, known = Image.Exif(), 0
     tags.update({0x100: 7, 0x10F: "a maker", 0x112: 6, 0x11A: 72.0})

@@ -18,7 +18,7 @@ from dataloader.transforms import (
     RandomResizedCrop,
     Resize,
 )
-from tests.transforms.test_images import encode, first, noise, seeded
+from tests.transforms.test_images import encode, first, noise
 
 ALONG = {"masks": "mask", "boxes": ["boxes"]}
 
@@ -123,15 +123,18 @@ def test_what_cannot_move_along_is_named(sample, message):
         CenterCrop(8, **ALONG)({"data": noise(), **sample})
 
 
-def test_a_neighbour_that_leaves_the_mask_behind_is_pointed_out():
-    data = (
-        Scenes()
-        .map(DecodeImage())
-        .map(CenterCrop(20, **ALONG))
-        .map(RandomHorizontalFlip(boxes="boxes"))
-    )
-    with pytest.warns(UserWarning, match="RandomHorizontalFlip moves the image but not .*'mask'"):
-        next(iter(dl.Loader(data.map(Pad("boxes")), 2, workers=0)))
+def test_a_transform_that_leaves_the_mask_behind_is_pointed_out():
+    data = Scenes().map(DecodeImage()).map(CenterCrop(20, **ALONG)).map(dict)
+    with pytest.warns(UserWarning, match="CenterCrop and RandomHorizontalFlip .* field 'mask'"):
+        data.map(RandomHorizontalFlip(boxes="boxes"))
+
+
+@pytest.mark.parametrize("shape", [(20, 30, 4), (3, 20, 30)])
+def test_one_odd_image_is_not_taken_for_a_batch(shape):
+    with pytest.raises(ValueError, match="must be encoded bytes or uint8"):
+        Resize((8, 8))({"data": np.zeros(shape, np.uint8)})
+    with pytest.raises(dl.DataError, match=r"shape \(784,\)"):
+        first(dl.datasets.Arrays(data=np.zeros((4, 784), np.uint8)).map(Resize((8, 8))), 4)
 
 
 @pytest.mark.parametrize("encoded", [False, True])
@@ -162,10 +165,10 @@ def test_clips_of_other_lengths_can_be_padded_and_frames_must_match():
 def test_grey_images_stay_grey(channels):
     colour = np.stack([noise(seed=n) for n in range(5)])
     grey = colour[..., 0].reshape(5, 90, 70, *channels)
-    expected = seeded(RandomResizedCrop(20), colour)[..., 0]
-    cropped = seeded(RandomResizedCrop(20), {"data": grey})
-    assert np.array_equal(cropped["data"], expected.reshape(5, 20, 20, *channels))
-    assert np.array_equal(ChannelsFirst()(cropped)["data"], expected[:, None])
+    cropped = dl.datasets.Arrays(data=grey).map(RandomResizedCrop(20))
+    expected = first(dl.datasets.Arrays(data=colour).map(RandomResizedCrop(20)), 5)["data"][..., 0]
+    assert np.array_equal(first(cropped, 5)["data"], expected.reshape(5, 20, 20, *channels))
+    assert np.array_equal(first(cropped.map(ChannelsFirst()), 5)["data"], expected[:, None])
 
 
 @pytest.mark.parametrize("size", [(21, 33), (201, 151)])

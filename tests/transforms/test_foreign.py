@@ -100,12 +100,28 @@ HOLDER = """
         def __call__(self):
             return np.array([self.numpy.random(), self.python.random()])
 
-    RECIPES = {"train": [Noise()]}
+    class Proxy:
+        __class__ = property(lambda self: 1 / 0)
+
+    RECIPES = {"train": [Noise(), Proxy(), np.random.RandomState(np.random.PCG64(0))]}
+    FIXED = np.random.default_rng(0)
+
+    class Split(dl.RandomDataset):
+        def open(self):
+            self.order = FIXED.permutation(9)
+
+        def size(self):
+            return 9
+
+        def next(self, indices):
+            return self.order[indices]
 
     def draw(sample=None):
         return RECIPES["train"][0]()
 
     class Drawing(dl.RandomDataset):
+        annotations = [[{"box": [0, 0, 1, 1]} for _ in range(30)] for _ in range(300)]
+
         def size(self):
             return 12
 
@@ -129,6 +145,11 @@ def test_generators_in_an_imported_module_are_seeded_and_put_back(imported, wher
         }[where]
     )
     assert module.draw().tolist() == module.Noise()().tolist()
+
+
+def test_what_open_draws_from_a_modules_generator_is_left_alone(imported):
+    (batch,) = dl.Loader(imported(HOLDER).Split(), 9, seed=3, workers=0)
+    assert np.array_equal(batch["data"], np.random.default_rng(0).permutation(9))
 
 
 def test_albumentations(imported):

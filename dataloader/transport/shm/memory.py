@@ -18,6 +18,8 @@ from dataloader.transport.host import out_of_files
 ALIGN = 64
 HUGE_PAGE = 2 << 20
 _FIXED, _MADV_COLLAPSE = 0x10, 25
+# Linux's own numbers, because conda's Python is built without these and without memfd_create.
+_CLOEXEC, _SEALABLE, _ADD_SEALS, _SEAL_SHRINK = 1, 2, 1033, 2
 _NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -75,7 +77,9 @@ def _descriptor(source: str | int) -> int:
     if isinstance(source, int):
         return source
     if sys.platform == "linux":
-        return os.memfd_create(f"dataloader-{source}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        if (fd := _libc.memfd_create(f"dataloader-{source}".encode(), _CLOEXEC | _SEALABLE)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return int(fd)
     else:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
@@ -92,7 +96,7 @@ def reserve(purpose: str, size: int) -> MemoryFile:
         if sys.platform == "linux":
             _ask_for_huge_pages(file.fd, size)
             os.posix_fallocate(file.fd, 0, size)
-            fcntl.fcntl(file.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(file.fd, _ADD_SEALS, _SEAL_SHRINK)
     except (OSError, ServiceError) as error:
         if file:
             file.close()  # now, since the error's traceback holds it

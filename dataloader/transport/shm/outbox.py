@@ -14,6 +14,7 @@ from dataloader.transport.shm import memory
 from dataloader.transport.shm.channel import Channel, dial
 
 KEPT_SECONDS = 2.0  # fresh pages cost more than filling them, so a free slab is kept for a while
+PINNED_SECONDS = 300.0  # a trainer that is bound by its GPU seldom comes to each worker
 MAX_FREE = 32  # a client releases many at once: a stream has a run in each lane
 OVERSIZE = 4  # a slab more than this many times the need is given back
 MIN_SIZE = 64 << 10
@@ -62,9 +63,9 @@ class Outbox:
 
     def trim(self) -> None:
         """Give back the free slabs that are not being reused."""
-        stale = time.monotonic() - KEPT_SECONDS
-        idle = itertools.takewhile(lambda slab: slab.freed < stale, self._free)
-        for slab in [slab for slab in idle if not slab.pinned]:
+        now = time.monotonic()
+        idle = itertools.takewhile(lambda slab: slab.freed < now - KEPT_SECONDS, self._free)
+        for slab in [s for s in idle if not s.pinned or s.freed < now - PINNED_SECONDS]:
             self._discard(slab)
         while len(self._free) > MAX_FREE:
             self._discard(self._free[0])
