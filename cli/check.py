@@ -171,5 +171,6 @@ def _compare(number: int, first: Trace, second: Trace | None) -> None:
     raise dl.ConfigError(
         f"the pipeline is not reproducible: when batch {number} was made again, {sight.stage} "
         f"gave other values for {sorted(changed)}.\nDraw random numbers from dl.rng(), seed those "
-        "that a constructor draws, and keep nothing from one batch for the next."
+        "that a constructor draws, and keep nothing from one batch for the next. Build whatever "
+        "has generators, such as an albumentations pipeline, at import or in a constructor."
     )

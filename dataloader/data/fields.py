@@ -139,7 +139,7 @@ def to_numpy(value: Any) -> Array:
             "warning",
             f"a batch holds plain arrays, so tv_tensors.{kind.__name__} has lost its type, and v2 "
             "transforms will no longer move it with its image. Apply those in the .map(f) that "
-            "makes it, and return its .numpy(); or use masks= and boxes= on our transforms",
+            "makes it, and return its .numpy(); or use our masks= and boxes=, which must be XYXY",
         )
     return np.asarray(value)
 

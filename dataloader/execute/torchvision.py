@@ -32,8 +32,8 @@ def _look(module: Any, inputs: Any) -> None:
     if not has_image and any(_axes(each) > 1 for each in arrays):
         notify(
             "warning",
-            f"torchvision's {kind.__name__} did nothing, because it passes over numpy arrays. "
-            f"Write .map(transforms.Apply(v2.{kind.__name__}(...))), or begin with v2.ToImage()",
+            f"torchvision's {kind.__name__} did nothing, because it passes over numpy arrays. Put "
+            'it in transforms.Apply with as_="pil" or "tensor", or make tensors for it yourself',
         )
 
 

@@ -13,7 +13,7 @@ from dataloader.data import fields
 from dataloader.data.batch import Array, Fields
 from dataloader.data.context import empty, rng
 from dataloader.transforms.moves import Move, move_boxes, move_mask
-from dataloader.transforms.pictures import ENCODED, Picture, name_file, read_mask
+from dataloader.transforms.pictures import ENCODED, Picture, is_pillow, name_file, read_mask
 from dataloader.transforms.rendering import Target, render
 
 ALONE_FROM = 32_000_000  # pixels
@@ -163,7 +163,7 @@ class _Results:
 
 
 def _as_images(value: Any) -> Any:
-    return value if isinstance(value, (list, *ENCODED)) else np.asarray(value)
+    return value if isinstance(value, (list, *ENCODED)) or is_pillow(value) else np.asarray(value)
 
 
 def _is_one(images: Any) -> bool:

@@ -13,6 +13,8 @@ from dataloader.transforms.chain import Chain, Step
 from dataloader.transforms.moves import Move
 from dataloader.transforms.pictures import MAX_PIXELS, library
 
+Names = str | Sequence[str] | None
+
 
 class ImageTransform(TensorTransform):
     """Rewrites each image or clip of a field. Called with one image, it returns one array."""
@@ -35,6 +37,14 @@ class ImageTransform(TensorTransform):
         self.orient, self.max_pixels = orient, whole("max_pixels", max_pixels, 1)
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             library(module)  # a missing one is named now, and not by a worker
+
+    def _name_along(self, masks: Names, boxes: Names) -> None:
+        self._masks, self._boxes = _names("masks", masks), _names("boxes", boxes)
+        along = [*self._masks, *self._boxes]
+        if len({self.field, *along}) <= len(along):
+            raise ConfigError(f"field, masks and boxes must be different fields, got {along}")
+        if along and type(self).apply is not ImageTransform.apply:
+            raise ConfigError(f"{type(self).__name__} has its own apply, which cannot move {along}")
 
     def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
         """For an image of this size, given `_numbers` random numbers from 0 to 1."""
@@ -92,7 +102,19 @@ class DecodeImage(ImageTransform):
     Args:
         orient: Turn the image as its EXIF orientation says.
         max_pixels: A larger image is refused before it is decoded.
+        masks: The fields of masks to decode too. They keep their values, and do not become RGB.
     """
+
+    def __init__(
+        self,
+        field: str = "data",
+        *,
+        orient: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        masks: Names = None,
+    ) -> None:
+        super().__init__(field, orient=orient, max_pixels=max_pixels)
+        self._name_along(masks, None)
 
 
 class _Fused(ImageTransform):
@@ -107,3 +129,10 @@ class _Fused(ImageTransform):
 
     def _on_fields(self, columns: Fields) -> Fields:
         return self._chain().on_fields(columns)
+
+
+def _names(name: str, value: Names) -> tuple[str, ...]:
+    names = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str) for each in names):
+        raise ConfigError(f"{name} must be a field's name or a list of names, got {value!r}")
+    return tuple(map(str, names))

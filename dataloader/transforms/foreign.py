@@ -10,7 +10,7 @@ from dataloader.data.batch import Array
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, require
 from dataloader.transforms.decoding import DecodeImage
-from dataloader.transforms.pictures import ENCODED, from_pillow, library
+from dataloader.transforms.pictures import ENCODED, from_pillow, is_pillow, library
 
 Form = Literal["pil", "tensor", "array"]
 _CHANNELS = (1, 3, 4)
@@ -53,7 +53,7 @@ class Apply(TensorTransform):
     def _one(self, value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], ENCODED):  # a clip
             value = DecodeImage().apply([value])[0]
-        elif isinstance(value, ENCODED):
+        elif isinstance(value, ENCODED) or is_pillow(value):
             value = DecodeImage().apply(value)
         array = np.asarray(value)
         if self.as_ == "pil":
@@ -66,7 +66,7 @@ class Apply(TensorTransform):
             )
         if result is None:
             raise ConfigError(f"the function in {self.__name__} returned None, and not its result")
-        if not hasattr(result, "getbands"):
+        if not is_pillow(result):
             return result
         return (
             np.atleast_3d(from_pillow(result)) if array.shape[2:] == (1,) else from_pillow(result)

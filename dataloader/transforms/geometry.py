@@ -9,12 +9,11 @@ from typing import get_args
 from dataloader.data.context import rng
 from dataloader.data.stages import Transform
 from dataloader.errors import ConfigError, whole
-from dataloader.transforms.decoding import ImageTransform
+from dataloader.transforms.decoding import ImageTransform, Names
 from dataloader.transforms.moves import Box, Interpolation, Move
 from dataloader.transforms.pictures import MAX_PIXELS
 
 Size = int | Sequence[int]
-Names = str | Sequence[str] | None
 ATTEMPTS = 10  # at a random box that fits, before the central one is taken
 BOX_NUMBERS = 2 + 2 * ATTEMPTS  # for its place, and for the area and ratio of each attempt
 
@@ -24,17 +23,12 @@ class _Geometric(ImageTransform):
         self, field: str, orient: bool, max_pixels: int, masks: Names, boxes: Names, method: str
     ) -> None:
         super().__init__(field, orient=orient, max_pixels=max_pixels)
-        self._masks, self._boxes = _names("masks", masks), _names("boxes", boxes)
-        if len(set(named := [field, *self._masks, *self._boxes])) < len(named):
-            raise ConfigError(f"field, masks and boxes must be different fields, got {named}")
+        self._name_along(masks, boxes)
+        method = getattr(method, "value", method)  # of torchvision's InterpolationMode
         known: tuple[Interpolation, ...] = get_args(Interpolation)
         if method not in known:
             raise ConfigError(f"interpolation must be one of {known}, got {method!r}")
         self._interpolation = known[known.index(method)]
-        if len(named) > 1 and type(self).apply is not ImageTransform.apply:
-            raise ConfigError(
-                f"{type(self).__name__} has its own apply, which cannot move {named[1:]}"
-            )
 
     def _check_after(self, earlier: Transform) -> None:
         if isinstance(earlier, _Geometric) and earlier.field == self.field:
@@ -238,13 +232,6 @@ def _size(size: Size) -> tuple[int, int]:
     if len(sides) != 2:
         raise ConfigError(f"size must be a number or (height, width), got {size!r}")
     return whole("size", sides[0], 1), whole("size", sides[1], 1)
-
-
-def _names(name: str, value: Names) -> tuple[str, ...]:
-    names = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(each, str) for each in names):
-        raise ConfigError(f"{name} must be a field's name or a list of names, got {value!r}")
-    return tuple(map(str, names))
 
 
 def _range(name: str, value: Sequence[float]) -> tuple[float, float]:

@@ -61,7 +61,7 @@ def _orientations(exif: bytes) -> list[int]:
     order = _BYTE_ORDERS[exif[:4]]
     (start,) = struct.unpack_from(f"{order}I", exif, 4)
     (entries,) = struct.unpack_from(f"{order}H", exif, start)
-    found, intact = [], True
+    found, intact = list[int](), True
     for at in range(start + 2, start + 2 + 12 * entries, 12):
         tag, kind, count, value = struct.unpack_from(f"{order}HHII", exif, at)
         if tag == ORIENTATION:

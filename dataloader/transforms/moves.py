@@ -44,11 +44,14 @@ def nearest(array: Array, size: tuple[int, int]) -> Array:
 
 def move_mask(mask: Array, image: tuple[int, int], move: Move) -> Array:
     """`image` is the image's height and width, by which the mask's own are found."""
+    if mask.shape == (0,):  # an empty list, for an image without objects
+        return np.zeros((0, *move.size), np.bool_)
     axes = next((at for at in ((-2, -1), (-3, -2)) if _sides(mask, at) == image), None)
     if axes is None:
+        turned = ". If the image was turned by its EXIF orientation, set orient=False"
         raise ValueError(
             f"a mask must have its image's {image[0]} x {image[1]} pixels, but has the shape "
-            f"{mask.shape}. If the image was turned by its EXIF orientation, set orient=False"
+            f"{mask.shape}{turned * (_sides(mask, (-2, -1)) == image[::-1])}"
         )
     mask = nearest(framed(np.moveaxis(mask, axes, (0, 1)), move.box), move.size)
     return np.moveaxis(mask[:, ::-1] if move.mirror else mask, (0, 1), axes).copy()
@@ -65,6 +68,11 @@ def move_boxes(given: Any, move: Move) -> Array:
     if array.shape[-1:] != (4,) or (array.size and array.dtype.kind not in "iuf"):
         raise ValueError(
             f"boxes must be rows of x1, y1, x2, y2, got {array.dtype} of shape {array.shape}"
+        )
+    if len(wrong := array[(array[..., 2:] < array[..., :2]).any(-1)]):
+        raise ValueError(
+            f"the box {wrong[0].tolist()} ends before it starts. Boxes must be x1, y1, x2, y2; "
+            "convert those of x, y, width, height with .map(f)"
         )
     (top, left, height, width), (new_height, new_width) = move.box, move.size
     corners = array.reshape(-1, 2, 2).astype(np.float64) - (left, top)

@@ -6,6 +6,7 @@ which can also stop below a crop.
 
 import copy
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -76,6 +77,8 @@ class Picture:
                 self._take_header(jpeg, orient)
                 return
             value = _rgb(self.file, orient, max_pixels)
+        elif is_pillow(value) and value.mode != "L":
+            value = _as_rgb(value)
         array = _checked(value)
         self.has_channels = array.ndim == 3
         self.pixels = array if self.has_channels else array[:, :, None]
@@ -130,13 +133,17 @@ class Picture:
 def read_mask(value: Any, orient: bool, max_pixels: int) -> Array:
     """A file's values as they are stored, so a palette's indices and not its colours."""
     if not isinstance(value, ENCODED):
-        return np.asarray(value)
+        return from_pillow(value) if is_pillow(value) else np.asarray(value)
     try:
         with _opened(bytes(value), max_pixels, orient) as image:
             return from_pillow(image)
     except ValueError as error:
         name_file(error, value)
         raise
+
+
+def is_pillow(value: Any) -> bool:
+    return hasattr(value, "getbands")
 
 
 def from_pillow(image: Any) -> Array:
@@ -152,10 +159,14 @@ def _opens(file: bytes, max_pixels: int) -> bool:
 
 def _rgb(file: bytes, orient: bool, max_pixels: int) -> Array:
     with _opened(file, max_pixels, orient) as image:
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-            grey = (np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
-            return np.dstack([grey] * 3)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        return _as_rgb(image)
+
+
+def _as_rgb(image: Any) -> Array:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        grey = (np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
+        return np.dstack([grey] * 3)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 @contextmanager
@@ -195,7 +206,21 @@ def _checked(value: Any) -> Array:
         seen = f"{array.dtype} of shape {array.shape}" if array.ndim else type(value).__name__
         raise ValueError(
             "an image must be encoded bytes or uint8 of height x width, with or without a last "
-            f"axis of 1 or 3 channels, got {seen}. Put ChannelsFirst and Normalize after the other "
-            "image transforms, name a mask in masks=, and give a grey clip its axis of 1 channel"
+            f"axis of 1 or 3 channels, got {seen}. {_advice(value, array)}"
         )
     return array
+
+
+def _advice(value: Any, array: Array) -> str:
+    if isinstance(value, str | os.PathLike):
+        return "Read the file's bytes in the dataset, or with .map(f)"
+    if array.ndim < 2:
+        return 'If it is inside that field, name it with a dot, as in field="image.bytes"'
+    if array.dtype != np.uint8:
+        return "Put Normalize after all the image transforms, and name a mask in masks="
+    if array.shape[-1] == 4:
+        return "Drop its alpha with .map(f)"
+    return (
+        "Put ChannelsFirst after the other image transforms, permute(1, 2, 0) a tensor, and give "
+        "a grey clip its last axis"
+    )

@@ -154,6 +154,8 @@ class Pad(TensorTransform):
             )
         # An empty list has no type of its own.
         dtypes = {array.dtype for array in arrays if array.size}
+        if not dtypes and arrays[0].ndim > 1 and arrays[0].dtype == bool and self.value in (0, 1):
+            dtypes = {arrays[0].dtype}  # the masks of images without objects
         dtype = np.result_type(*dtypes) if dtypes else np.result_type(arrays[0], self.value)
         if dtype.kind in "biu" and not _fits(self.value, dtype):
             raise ValueError(f"field {self.field!r} is {dtype}, which cannot hold {self.value!r}")

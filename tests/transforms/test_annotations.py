@@ -102,6 +102,28 @@ def test_masks_of_any_type_and_number(shape, dtype):
     assert np.array_equal(np.moveaxis(moved, axes, (-2, -1)).reshape(expected.shape), expected)
 
 
+def test_masks_can_be_decoded_for_a_cache():
+    def cropped(data):
+        return first(data.map(CenterCrop(50, **ALONG)).map(Pad("boxes")), 6)["mask"]
+
+    cached = cropped(Scenes().map(DecodeImage(masks="mask")).cache())
+    assert np.array_equal(cached, cropped(Scenes()))
+    assert np.unique(cached).tolist() == [0, 7]
+
+
+def test_images_without_objects():
+    moved = Pad("m")(CenterCrop(20, masks="m")({"data": [noise()] * 2, "m": [[], []]}))["m"]
+    assert (moved.shape, moved.dtype) == ((2, 0, 20, 20), bool)
+
+
+@pytest.mark.parametrize("mode", ["P", "RGBA", "CMYK", "L"])
+def test_pillow_images_are_read_by_their_mode(mode):
+    image = Image.fromarray(noise()).convert(mode)
+    expected = np.asarray(image if mode == "L" else image.convert("RGB"))
+    assert np.array_equal(DecodeImage()(image), expected)
+    assert np.array_equal(DecodeImage()([image])[0], expected)
+
+
 def test_boxes_are_clipped_and_never_dropped():
     boxes = [[[0, 0, 10, 10], [30, 40, 60, 50]], []]
     moved = CenterCrop(20, boxes="b")({"data": [noise()] * 2, "b": boxes})["b"]
@@ -115,6 +137,7 @@ def test_boxes_are_clipped_and_never_dropped():
         ({"mask": np.zeros((70, 90)), "boxes": []}, r"'mask'.*90 x 70 pixels.*\(70, 90\)"),
         ({"mask": b"<html>", "boxes": []}, "'mask': not an image"),
         ({"mask": np.zeros((90, 70)), "boxes": [[1, 2, 3, 4, 5]]}, "'boxes'.*x1, y1, x2, y2"),
+        ({"mask": [], "boxes": [[50, 60, 20, 20]]}, r"\[50, 60, 20, 20\] ends before it starts"),
         ({"masks": np.zeros((90, 70)), "boxes": []}, "no field 'mask'"),
     ],
 )

@@ -49,6 +49,11 @@ def test_encoded_grey_and_channels_first_inputs():
     assert np.array_equal(planar, IMAGES.transpose(0, 3, 1, 2)[..., ::-1])
 
 
+def test_normalised_images_have_their_channels_first_too():
+    mirrored = Apply(partial(torch.flip, dims=[2]), as_="tensor")({"data": IMAGES / 255})
+    assert np.array_equal(mirrored["data"], IMAGES[:, :, ::-1] / 255)
+
+
 def test_draws_are_seeded_and_a_bad_sample_is_found():
     data = DATA.map(Apply(lambda x: x + torch.randint(9, (), dtype=x.dtype), as_="tensor"))
     one, other = (digests(dl.Loader(data.map(CenterCrop(4)), 4, workers=0), 2) for _ in range(2))

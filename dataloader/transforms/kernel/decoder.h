@@ -60,9 +60,8 @@ typedef struct {
 static Decoders *new_decoders(void) {
     Decoders *decoders = calloc(1, sizeof *decoders);
     for (int k = 0; decoders && k < SPAN; k++) {
-        int place = k / 64 * 64 + ZIGZAG[k % 64];
-        decoders->place[KEPT_END - SPAN + k + 1] = decoders->place[SKIPPED_END - SPAN + k + 1] =
-            place;
+        decoders->place[KEPT_END - SPAN + k + 1] = k / 64 * 64 + ZIGZAG[k % 64];
+        decoders->place[SKIPPED_END - SPAN + k + 1] = k / 64 * 64 + ZIGZAG[k % 64];
     }
     return decoders;
 }
@@ -223,8 +222,10 @@ INLINE Decoder *read_short_codes(Decoders *decoders, int count) {
     uint64_t positions[DECODERS];
     size_t cursors[DECODERS];
     Decoder *stopped;
-    UNROLLED for (int i = 0; i < count; i++) positions[i] = decoders->each[i].position,
-                                             cursors[i] = decoders->each[i].cursor;
+    UNROLLED for (int i = 0; i < count; i++) {
+        positions[i] = decoders->each[i].position;
+        cursors[i] = decoders->each[i].cursor;
+    }
     for (;;) {
         UNROLLED for (int i = 0; i < count; i++) {
             Decoder *d = &decoders->each[i];
@@ -239,8 +240,10 @@ INLINE Decoder *read_short_codes(Decoders *decoders, int count) {
         }
     }
 stop:
-    UNROLLED for (int i = 0; i < count; i++) decoders->each[i].position = positions[i],
-                                             decoders->each[i].cursor = cursors[i];
+    UNROLLED for (int i = 0; i < count; i++) {
+        decoders->each[i].position = positions[i];
+        decoders->each[i].cursor = cursors[i];
+    }
     return stopped;
 }
 

@@ -36,7 +36,9 @@ typedef struct {
 } Taps;
 
 typedef struct {
-    double scale, radius, shrink;
+    double scale;  /* the source's pixels for each resized one */
+    double radius; /* within which they have weight. It grows with the scale, to antialias */
+    double shrink; /* from a distance in them to one for `weight_at` */
 } Scale;
 
 static Taps taps_of(int pixel, int length, Scale by, Interpolation interpolation, double *weights) {
@@ -76,13 +78,14 @@ static bool make_weighted(Filter *filter, const Axis *axis, int count,
     filter->precision = precision;
     filter->pairs_each = ceil_div(longest, 2);
 
-    Pair *pair = filter->pairs;
     for (int j = 0; j < count; j++) {
         Taps taps = all[axis->first + j * axis->direction];
-        for (int i = 0; i < 2 * filter->pairs_each; pair += i++ % 2) {
+        Pair *pairs = filter->pairs + (size_t)j * filter->pairs_each;
+        for (int i = 0; i < 2 * filter->pairs_each; i++) {
             int tap = MIN(i, taps.count - 1); /* spare places repeat the last, with no weight */
-            pair->at[i % 2] = taps.first + tap;
-            pair->weights[i % 2] = (i == tap) * rounded(taps.weights[tap] * (1 << precision));
+            int weight = rounded(taps.weights[tap] * (1 << precision));
+            pairs[i / 2].at[i % 2] = taps.first + tap;
+            pairs[i / 2].weights[i % 2] = i == tap ? weight : 0;
         }
     }
     return true;

@@ -28,6 +28,8 @@
 #error "the kernel is for little-endian 64-bit CPUs"
 #endif
 
+#undef MIN /* some systems have their own */
+#undef MAX
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define INLINE static inline __attribute__((always_inline))
