@@ -71,15 +71,16 @@ class MemoryFile:
     def __init__(self, source: str | int) -> None:
         self.close = weakref.finalize(self, os.close, fd := _descriptor(source))
         self.fd, self.close.atexit = fd, False
+        if fd < 0:
+            self.close.detach()
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _descriptor(source: str | int) -> int:
     if isinstance(source, int):
         return source
     if sys.platform == "linux":
-        if (fd := _libc.memfd_create(f"dataloader-{source}".encode(), _CLOEXEC | _SEALABLE)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return int(fd)
+        return int(_libc.memfd_create(f"dataloader-{source}".encode(), _CLOEXEC | _SEALABLE))
     else:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
