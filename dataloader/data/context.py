@@ -65,6 +65,8 @@ class Scope:
         np.random.seed(struct.unpack("<4I", bits[16:32]))
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(int.from_bytes(bits[32:]))
+        if not owned:
+            return
         # Numbered apart, so that finding one more borrowed generator changes no other's draws.
         for number, generator in enumerate((g for g in owned if type(g) is not Borrowed), start=2):
             _reseed(generator, digest(*self.key, number))

@@ -49,6 +49,8 @@ def leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def named(fields: Fields, name: str) -> Any:
     """The field of a name, which may be dotted."""
+    if name in fields:
+        return fields[name]
     value: Any = fields
     for key in _path(fields, name, name):
         value = value[key]
@@ -57,8 +59,10 @@ def named(fields: Fields, name: str) -> Any:
 
 def replaced(fields: Fields, name: str, value: Any) -> Fields:
     """New fields, in which that one has another value."""
+    if name in fields:
+        return {**fields, name: value}
     key, *rest = _path(fields, name, name)
-    return {**fields, key: replaced(fields[key], ".".join(rest), value) if rest else value}
+    return {**fields, key: replaced(fields[key], ".".join(rest), value)}
 
 
 def _path(parent: Fields, name: str, whole: str) -> list[str]:

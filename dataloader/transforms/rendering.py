@@ -22,7 +22,7 @@ else:
     INSTRUCTION_SET = _kernel.instruction_sets()[0]
 
 SLOW_PATH = (
-    "images take the slow path, because the image kernel is not built; for about three times the "
+    "images take the slow path, because the image kernel is not built; for over twice the "
     "speed, install a C compiler and Python's headers, and then dataloader again"
 )
 _INTERPOLATIONS = get_args(Interpolation)  # in the kernel's order
