@@ -49,30 +49,22 @@ def leaves(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def named(fields: Fields, name: str) -> Any:
     """The field of a name, which may be dotted."""
-    if name in fields:
-        return fields[name]
-    value: Any = fields
-    for key in _path(fields, name, name):
-        value = value[key]
-    return value
+    parent, key = fields, name
+    while key not in parent:
+        head, _, rest = key.partition(".")
+        if not isinstance(parent.get(head), dict):
+            names = (leaf for leaf, _ in leaves(parent))
+            raise ValueError(f"there is no field {name!r}; {nearest(key, names)}")
+        parent, key = parent[head], rest
+    return parent[key]
 
 
 def replaced(fields: Fields, name: str, value: Any) -> Fields:
-    """New fields, in which that one has another value."""
+    """New fields, in which one that `named` finds has another value."""
     if name in fields:
         return {**fields, name: value}
-    key, *rest = _path(fields, name, name)
-    return {**fields, key: replaced(fields[key], ".".join(rest), value)}
-
-
-def _path(parent: Fields, name: str, whole: str) -> list[str]:
-    if name in parent:
-        return [name]
     head, _, rest = name.partition(".")
-    if isinstance(parent.get(head), dict):
-        return [head, *_path(parent[head], rest, whole)]
-    names = (leaf for leaf, _ in leaves(parent))
-    raise ValueError(f"there is no field {whole!r}; {nearest(name, names)}")
+    return {**fields, head: replaced(fields[head], rest, value)}
 
 
 def map_leaves(function: Callable[..., Any], first: Fields, *others: Fields) -> Fields:
@@ -146,6 +138,11 @@ def to_numpy(value: Any) -> Array:
             "makes it, and return its .numpy(); or use our masks= and boxes=, which must be XYXY",
         )
     return np.asarray(value)
+
+
+def is_pillow(value: Any) -> bool:
+    """Whether it is one of Pillow's images, without importing that."""
+    return hasattr(value, "getbands")
 
 
 def is_column(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.columns import Lists
-from dataloader.data.fields import ATOMS
+from dataloader.data.fields import ATOMS, is_pillow
 
 OBJECT_BYTES, UNKNOWN_BYTES = 48, 4096
 
@@ -27,6 +27,6 @@ def weigh(value: Any, looked_at: int = 1) -> int:
         return len(value) * sum(weigh(each, looked_at) for each in first) // (len(first) or 1)
     if type(value) is Lists:
         return value.offsets.nbytes + weigh(value["values"], looked_at)
-    if hasattr(value, "getbands"):  # one of Pillow's images
+    if is_pillow(value):
         return int(value.width * value.height * len(value.getbands()))
     return int(getattr(value, "nbytes", OBJECT_BYTES if type(value) in ATOMS else UNKNOWN_BYTES))

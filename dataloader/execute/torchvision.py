@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.context import notify
+from dataloader.data.fields import is_pillow
 
 V2 = "torchvision.transforms.v2"
 _TAKE_ARRAYS = ("ToImage", "ToPILImage", "ToTensor", "Lambda", "Identity")
@@ -26,10 +27,9 @@ def _look(module: Any, inputs: Any) -> None:
         return
     if hasattr(module, "transforms"):  # a container, whose members are looked at in turn
         return
-    arrays = [each for each in _leaves(inputs) if isinstance(each, np.ndarray)]
-    others = [each for each in _leaves(inputs) if not isinstance(each, np.ndarray)]
-    has_image = any(hasattr(each, "getbands") or _axes(each) > 2 for each in others)
-    if not has_image and any(_axes(each) > 1 for each in arrays):
+    given = list(_leaves(inputs))
+    has_array = any(isinstance(each, np.ndarray) and each.ndim > 1 for each in given)
+    if has_array and not any(map(_is_image_to_v2, given)):
         notify(
             "warning",
             f"torchvision's {kind.__name__} did nothing, because it passes over numpy arrays. Put "
@@ -37,8 +37,9 @@ def _look(module: Any, inputs: Any) -> None:
         )
 
 
-def _axes(value: Any) -> int:
-    return len(getattr(value, "shape", ()))
+def _is_image_to_v2(value: Any) -> bool:
+    is_tensor = not isinstance(value, np.ndarray) and len(getattr(value, "shape", ())) > 2
+    return is_tensor or is_pillow(value)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from dataloader.data import fields
 from dataloader.data.batch import Array, Fields
 from dataloader.data.context import empty, rng
 from dataloader.transforms.moves import Move, move_boxes, move_mask
-from dataloader.transforms.pictures import ENCODED, Picture, is_pillow, name_file, read_mask
+from dataloader.transforms.pictures import ENCODED, Picture, is_encoded_clip, name_file, read_mask
 from dataloader.transforms.rendering import Target, render
 
 ALONE_FROM = 32_000_000  # pixels
@@ -136,7 +136,7 @@ class Chain(NamedTuple):
         return results
 
     def _mask(self, value: Any) -> Array:
-        if isinstance(value, list) and value and isinstance(value[0], ENCODED):  # a clip's
+        if is_encoded_clip(value):
             return np.stack(list(map(self._mask, value)))
         return read_mask(value, self.orient, self.max_pixels)
 
@@ -163,7 +163,8 @@ class _Results:
 
 
 def _as_images(value: Any) -> Any:
-    return value if isinstance(value, (list, *ENCODED)) or is_pillow(value) else np.asarray(value)
+    stays = isinstance(value, (list, *ENCODED)) or fields.is_pillow(value)
+    return value if stays else np.asarray(value)
 
 
 def _is_one(images: Any) -> bool:

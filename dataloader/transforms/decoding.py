@@ -88,7 +88,7 @@ class ImageTransform(TensorTransform):
             raise
 
     def _on_fields(self, columns: Fields) -> Fields:
-        if self._masks or self._boxes:
+        if any(part._masks or part._boxes for part in self._parts()):
             return self._chain().on_fields(columns)
         return fields.replaced(columns, self.field, self.apply(fields.named(columns, self.field)))
 
@@ -126,9 +126,6 @@ class _Fused(ImageTransform):
 
     def _parts(self) -> list[ImageTransform]:
         return self._fused
-
-    def _on_fields(self, columns: Fields) -> Fields:
-        return self._chain().on_fields(columns)
 
 
 def _names(name: str, value: Names) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from dataloader.data.batch import Array
 from dataloader.data.stages import TensorTransform
 from dataloader.errors import ConfigError, require
 from dataloader.transforms.decoding import DecodeImage
-from dataloader.transforms.pictures import ENCODED, from_pillow, is_pillow, library
+from dataloader.transforms.pictures import ENCODED, from_pillow, is_encoded_clip, library
 
 Form = Literal["pil", "tensor", "array"]
 _CHANNELS = (1, 3, 4)
@@ -51,9 +51,9 @@ class Apply(TensorTransform):
         return fields.stack_column(results) if results else value
 
     def _one(self, value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], ENCODED):  # a clip
+        if is_encoded_clip(value):
             value = DecodeImage().apply([value])[0]
-        elif isinstance(value, ENCODED) or is_pillow(value):
+        elif isinstance(value, ENCODED) or fields.is_pillow(value):
             value = DecodeImage().apply(value)
         array = np.asarray(value)
         if self.as_ == "pil":
@@ -66,7 +66,7 @@ class Apply(TensorTransform):
             )
         if result is None:
             raise ConfigError(f"the function in {self.__name__} returned None, and not its result")
-        if not is_pillow(result):
+        if not fields.is_pillow(result):
             return result
         return (
             np.atleast_3d(from_pillow(result)) if array.shape[2:] == (1,) else from_pillow(result)

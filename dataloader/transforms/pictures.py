@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataloader.data.batch import Array
+from dataloader.data.fields import is_pillow
 from dataloader.errors import Error, require
 from dataloader.sources.images import FileBytes
 from dataloader.transforms.jpeg import ORIENTATION, Header, read_header
@@ -142,8 +143,8 @@ def read_mask(value: Any, orient: bool, max_pixels: int) -> Array:
         raise
 
 
-def is_pillow(value: Any) -> bool:
-    return hasattr(value, "getbands")
+def is_encoded_clip(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], ENCODED)
 
 
 def from_pillow(image: Any) -> Array:

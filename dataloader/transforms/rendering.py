@@ -57,7 +57,7 @@ def render(targets: list[Target]) -> None:
 class _Axis:
     """Where one axis of an image comes from, after some moves with at most one resize.
 
-    The first six attributes are the kernel's `Axis`. They give `count` pixels, which lie after
+    What `for_kernel` returns is the kernel's `Axis`. That gives `count` pixels, which lie after
     `before` black ones, among `total`.
     """
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cykooz_resizer as resizer
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 from dataloader.data.context import Scope
 from dataloader.data.stages import Stage, fused
@@ -24,13 +24,10 @@ from dataloader.transforms import (
 )
 from dataloader.transforms.jpeg import read_header
 from tests.kernel.samples import jpeg, picture
+from tests.support.images import by_pillow
 
 each_set = pytest.mark.parametrize("instructions", _kernel.instruction_sets())
 FILTERS = {1: resizer.FilterType.bilinear, 2: resizer.FilterType.catmull_rom}
-
-
-def by_pillow(file):
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
 
 
 def any_box(rng, height, width):

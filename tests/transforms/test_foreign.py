@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 import dataloader as dl
 from dataloader.transforms import Apply, CenterCrop, ChannelsFirst
 from tests.support import digests
-from tests.transforms.test_images import PHOTOS, by_pillow, first, noise
+from tests.support.images import by_pillow
+from tests.transforms.test_images import PHOTOS, first, noise
 
 IMAGES = np.stack([noise(12, 10, seed) for seed in range(8)])
 DATA = dl.datasets.Arrays(data=IMAGES, label=np.arange(8))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import simplejpeg
-from PIL import Image, ImageOps
+from PIL import Image
 
 import dataloader as dl
 from dataloader.data.context import Scope
@@ -26,6 +26,7 @@ from dataloader.transforms import (
     Resize,
 )
 from tests.support import digests
+from tests.support.images import by_pillow
 
 
 def noise(height=90, width=70, seed=0):
@@ -42,13 +43,6 @@ def turned(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     return encode(noise(), exif=exif)
-
-
-def by_pillow(data):
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    if image.mode == "I;16":
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.asarray(image.convert("RGB"))
 
 
 def seeded(function, value, seed=0):
