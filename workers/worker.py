@@ -45,6 +45,7 @@ class WorkerLoop:
         self._weighed = 0.0 if hello.affinity is None else time.monotonic()
         self._memory_limit: int | None = None
         maker.note = self._note
+        maker.start()
 
     def run(self) -> None:
         woken, parent, baseline = system.signal_pipe(), os.getppid(), 0

@@ -32,6 +32,7 @@ class InlineFeed:
         self._spec, self._sampling = frozen.spec, frozen.load("sampling")
         self._plan = plan_for(frozen.spec, lambda: self._sampling[0])
         self._maker = PipelineMaker(frozen)
+        self._maker.start()
         self.clock, self._metrics = Clock(), Metrics()
         self.notices: deque[Notice] = deque()
         self._opened: Share | None = None  # the latest whose downloads were begun

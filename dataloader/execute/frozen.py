@@ -24,6 +24,7 @@ from dataloader.data.batch import Array
 from dataloader.data.context import is_generator
 from dataloader.data.failure import printable
 from dataloader.data.pipeline import Pipeline
+from dataloader.data.spool import MOST_BYTES, Spool
 from dataloader.data.streams import PAGES
 from dataloader.errors import ConfigError
 from dataloader.execute.store import SharedStore, table_size
@@ -47,6 +48,7 @@ class Contents(msgspec.Struct):
     python: tuple[int, int]
     files: list[bytes]  # what the dataset names, for another host to check
     store: Range  # for `dataset.cache()` and resident tables: a hole in the file until it is used
+    spool: Range  # the rest of that hole
 
 
 class FrozenPipeline:
@@ -79,7 +81,9 @@ class FrozenPipeline:
         for name, part in pickled.items():
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
-        store = aligned(size), aligned(size) + _store_size(pipeline, spec)
+        store = aligned(size), aligned(size) + aligned(_store_size(pipeline, spec))
+        ring = min(MOST_BYTES, usable_memory() // 16)
+        spool = store[1], store[1] + Spool.size(ring) * bool(_remote_groups(spec))
         contents = Contents(
             spec,
             settings,
@@ -89,6 +93,7 @@ class FrozenPipeline:
             sys.version_info[:2],
             [name for source in sources for name in _files(source)],
             store,
+            spool,
         )
         memory = reserve("pipeline", size)
         with open(memory.fd, "wb", closefd=False) as file:
@@ -96,13 +101,17 @@ class FrozenPipeline:
                 for (start, _), data in zip(places[name], part, strict=True):
                     file.seek(start)
                     file.write(data)
-            file.seek(store[1])
+            file.seek(spool[1])
             file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
         return cls(memory)
 
     def chunk(self, offset: int) -> tuple[bytes, int | None]:
-        """The bytes at `offset`, and where the next ones are. The store is left out."""
-        (hole, after), end = self._contents.store, os.fstat(self.fd).st_size
+        """The bytes at `offset`, and where the next ones are. The hole is left out."""
+        hole, after, end = (
+            self._contents.store[0],
+            self._contents.spool[1],
+            os.fstat(self.fd).st_size,
+        )
         stop = min(offset + CHUNK_BYTES, hole if offset < hole else end)
         data = os.pread(self.fd, max(0, stop - offset), offset)
         return data, after if stop == hole and offset < hole else stop if stop < end else None
@@ -133,6 +142,17 @@ class FrozenPipeline:
     def store(self) -> SharedStore:
         """The memory of `dataset.cache()` or of resident tables. Unlike the parts, it is shared."""
         return SharedStore(self.fd, *self._contents.store, _slots(self.spec))
+
+    def spool(self) -> Spool | None:
+        """If the pipeline reads remote shards."""
+        if not (groups := _remote_groups(self.spec)):
+            return None
+        memory = map_file(self.fd, mmap.MAP_SHARED)[slice(*self._contents.spool)]
+        return Spool(memory, self.spec.layouts[0].count, min(groups))
+
+
+def _remote_groups(spec: Spec) -> list[int]:
+    return [each.groups for each in spec.lanes.readings if each.remote] if spec.lanes else []
 
 
 def _files(source: Any) -> list[bytes]:

@@ -25,6 +25,9 @@ class Maker(ABC):
         self.notices: list[Notice] = []
         self.marks: list[tuple[int, Mark]] = []
 
+    def start(self) -> None:  # noqa: B027
+        """This process is to make batches. Another may have loaded the pipeline, and forked."""
+
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         """A task begins. It came with these marks, and so many jobs read the pipeline."""
         self.watch = Stopwatch()

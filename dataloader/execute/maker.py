@@ -51,6 +51,7 @@ class PipelineMaker(Maker):
     def __init__(self, frozen: FrozenPipeline) -> None:
         super().__init__(spec := frozen.spec)
         self._frozen = frozen  # its file stays open for as long as this lives
+        self._spool = frozen.spool()
         verbs: Pipeline
         verbs, owned = frozen.load("verbs")
         # A stream loads a fresh copy for each shard. These do their imports before any fork.
@@ -105,6 +106,10 @@ class PipelineMaker(Maker):
         # A stage or the trainer might change a reader's own samples. Unfolded rows are new.
         exposed = bool(stages) or not self._rowwise or recounted
         self._copies = exposed and not any(stage is UNFOLD for stage in stages)
+
+    def start(self) -> None:
+        if self._spool:
+            self._spool.join()
 
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)

@@ -82,18 +82,17 @@ class Storage:
 
     def file(self, path: str, pinned: bool = False) -> File:
         """If it is `pinned`, a URL must stay the version that it was when it was first opened."""
-
         if not is_url(path):
             return File(path)
         if pinned or path in self._stats:
             return File(path, partial(_pinned, self, path))
-        return File(path, partial(Object, path, self._options, self._cache, None))
+        return File(path, partial(Object, path, self._options, self._cache, self._token, None))
 
 
 @lru_cache(maxsize=32)
 def _pinned(storage: Storage, path: str) -> Object:
     """Such a file is opened for each of its parts, and may have had to be downloaded whole."""
-    found = Object(path, storage._options, storage._cache, storage._stats.get(path))
+    found = Object(path, storage._options, storage._cache, storage._token, storage._stats.get(path))
     storage._stats[path] = found.stat
     return found
 

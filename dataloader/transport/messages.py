@@ -19,7 +19,7 @@ from dataloader.plan.spec import Spec
 from dataloader.transport.reports import Report, SlowBatch
 
 log = logging.getLogger("dataloader")
-VERSION = 5
+VERSION = 6
 MAX_BYTES = 64 << 20
 MAX_CREDITS = MAX_SPAN  # per client
 MAX_WORKERS = 4096  # per pool

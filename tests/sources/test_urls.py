@@ -121,6 +121,29 @@ def test_lanes_that_share_a_shard_go_to_one_worker(store):
     assert len(store.sent) == 6
 
 
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+@pytest.mark.parametrize(("shuffle", "workers"), [(False, 0), (False, 3), (True, 3)])
+def test_a_shard_with_several_readers_is_fetched_once(store, kind, shuffle, workers):
+    samples = {f"{n:04}": os.urandom(1000) for n in range(4000)}
+    if kind == "tar":
+        write_tar(path := store.root / "0.tar", samples)
+    else:
+        write(path := store.root / "0.parquet", {"bin": list(samples.values())}, 2000)
+    data = (WebDataset if kind == "tar" else Hive)(f"{store.url}/{path.name}")
+    data = data.interleave(lanes=8, memory="200kB").filter(bool)
+    got = batches(data, 50, shuffle=shuffle, workers=workers)
+    assert sorted(value for b in got for value in b["bin"][: b.size - b.pad]) == sorted(
+        samples.values()
+    )
+    assert sum(store.sent) < 1.2 * path.stat().st_size
+
+
+def test_a_large_table_of_few_row_groups_can_be_cycled(store):
+    write(store.root / "t.parquet", {"n": np.arange(3000)}, 1000)
+    data = Hive(f"{store.url}/t.parquet").interleave(memory=10_000, lanes=4).cycle(3000)
+    assert sorted(column(batches(data, 10, shuffle=True), "n")) == list(range(3000))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_server_without_ranges(store, monkeypatch, workers):
     monkeypatch.setattr(web, "IN_MEMORY", 1000)

@@ -77,13 +77,14 @@ class Download(Ranged):
 
 
 def _requests(spans: Spans) -> list[_Request]:
-    """They are cut at fixed places, so that the readers of one cache ask for the same ones."""
+    """They are cut at fixed places, so that all the readers of a file ask for the same ones."""
     requests: list[_Request] = []
     for start, stop in spans:
         while start < stop:
-            end = min(stop, (start // REQUEST + 1) * REQUEST)
-            last = requests[-1] if requests else None
-            if last and end - last.start <= REQUEST and GAP * (start - last.stop) <= end - start:
+            cut = start - start % REQUEST
+            end = min(stop, cut + REQUEST)
+            last = requests[-1] if requests and requests[-1].start >= cut else None
+            if last and GAP * (start - last.stop) <= end - start:
                 last.stop, last.unread = end, last.unread + end - start
             else:
                 requests.append(_Request(start, end, end - start))

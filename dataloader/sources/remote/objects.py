@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from uuid import UUID
 
+from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
 from dataloader.sources.remote.cache import Cache
 from dataloader.sources.remote.systems import Location
@@ -29,11 +31,20 @@ _hosts_with_ranges: set[str] = set()
 
 
 class Object:
-    """It is the current version, or the one that has the given `stat`. Threads may share it."""
+    """It is the current version, or the one that has the given `stat`. Threads may share it.
+
+    Without a `cache`, it shares its downloads only with other copies of the one `dataset`.
+    """
 
     def __init__(
-        self, url: str, options: Mapping[str, Any], cache: Cache | None, stat: Stat | None
+        self,
+        url: str,
+        options: Mapping[str, Any],
+        cache: Cache | None,
+        dataset: UUID,
+        stat: Stat | None,
     ) -> None:
+        self._dataset = dataset
         self._at, self._lock = Location(url, options), threading.Lock()
         self.label, self.stat = self._at.label, stat or self._at.stat()
         self._seen_at = -math.inf if stat else time.monotonic()
@@ -55,6 +66,10 @@ class Object:
     def read(self, start: int, stop: int) -> bytes:
         if self._cache:
             return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
+        name = f"{self._dataset} {self._key} {stop}"
+        return spool.shared(name, stop - start, partial(self._fetch_exactly, start, stop))
+
+    def _fetch_exactly(self, start: int, stop: int) -> bytes:
         first, data = self._fetch(start, stop)
         return bytes(data[start - first : stop - first])
 
