@@ -1,23 +1,25 @@
-"""Refusing a tar whose samples' members are apart, before half a sample is served.
+"""Refusing a tar in which a sample's members are apart, so that each would be half a sample.
 
-A tar does not list its members. Going through all its headers first would cost a seek for each
-sample, which on a cold disk is as much as reading it. So samples that have the usual members go
-straight through. The first ones, and any that are unusual, are held back while the reader looks on:
+Two halves have no extension in common. So as long as one extension is in every sample, there are
+no halves, and once none is, the reader goes through all the headers. That finds every bad shard.
+
+It may find it late, since a tar does not list its members, and going through the headers of every
+shard first would cost a seek for each sample, or a second download. To find it before a half is
+served, the first samples and any unusual ones are held back while the reader looks for signs:
 
 | Seen | Could be | Looked at |
 |---|---|---|
 | `0.jpg 0.cls 1.jpg 1.cls` | A good shard, or more members at its end | The last headers |
 | `0.jpg 1.jpg 2.jpg` | Images alone, or images and then labels | The last headers |
-| `0.jpg 0.txt 1.jpg 2.jpg 2.txt` | An optional member, or one that comes later | All headers |
+| `0.jpg 0.txt 1.jpg 2.jpg 2.txt` | An optional member, or one that comes later | All, if near |
 | `7.jpg 3.cls 9.cls 1.jpg` | Samples of two kinds, or the order of a directory | All headers |
 
-Going back costs a second download, so a remote shard's last header is fetched only in the second
-case, and all its headers only in the fourth. Neither is, if the shard is small enough to be held.
+A shard is "far" if going through it twice is costly: it is remote, or large and compressed.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import combinations, filterfalse
+from itertools import filterfalse
 from typing import Any
 
 from dataloader.data.batch import Fields
@@ -30,33 +32,41 @@ MOST_SAMPLES, MOST_BYTES = 32, 16 << 20  # held by each of the hundred or so sha
 MOST_UNPACKED = 256 << 20  # bytes of a compressed local file that is unpacked only for its names
 LOCAL_TAIL = 16 << 20  # the last bytes of a local shard, in which every header is looked at
 REMOTE_TAILS = 32 << 10, 256 << 10, 2 << 20  # those in which a remote one's last is looked for
+TAIL_SHARE = 8  # a remote tail is fetched only from a shard so many times as large
 _SAMPLE_BYTES = 300  # beside its contents
 Item = tuple[Fields, Any]  # a sample, and the place after it
 
 
 class InOrder:
-    """The samples of an archive from a place on, or a `DataError` that names two members."""
+    """The samples of an archive from a place on, or a `DataError` that names two members.
+
+    A place is the archive's own, and the fields that all the samples before it have.
+    """
 
     def __init__(self, archive: Archive, place: Any) -> None:
-        self._archive, self._file = archive, archive.file
-        self._items = archive.samples(place)
-        self._at_start = not place
-        self._usual: set[str] = set()  # all the fields that have been seen
-        self._kinds: set[frozenset[str]] = set()  # each combination of extensions
-        self._all_seen = False
+        self._archive, self._file, self._at_start = archive, archive.file, not place
+        start, common = place or (None, None)
+        self._items = archive.samples(start)
+        self._in_all: list[str] | None = common  # None until there is a sample
+        self._in_any: set[str] = set(common or ())
+        self._is_cleared = False  # all its names have been seen
         self._damage: DataError | None = None
 
     def __iter__(self) -> Iterator[Item]:
+        for sample, after in self._checked():
+            yield sample, END if after == END else [after, self._in_all]
+
+    def _checked(self) -> Iterator[Item]:
         for item in self._items:
-            if self._all_seen or item[0].keys() == self._usual:
+            if self._is_cleared or item[0].keys() == self._in_any:
                 yield item
                 continue
             held = self._hold(item)
             self._refuse_halves(sample for sample, _ in held)
-            self._all_seen = self._at_start and held[-1][1] == END
-            if not (self._all_seen or self._damage) and self._is_doubtful():
+            self._is_cleared = self._at_start and held[-1][1] == END
+            if not (self._is_cleared or self._damage) and self._is_doubtful():
                 self._refuse_halves(self._all_names())
-                self._all_seen = True
+                self._is_cleared = True
             self._at_start = False
             held.reverse()
             while held:  # so that each is let go once it is served
@@ -65,20 +75,22 @@ class InOrder:
                 raise self._damage
 
     def _hold(self, item: Item | None) -> list[Item]:
-        """Read on until `AHEAD` samples in a row are usual, or too much is held."""
+        """Read on until `AHEAD` samples in a row have every field, or too much is held."""
         # A shard that cannot be gone back to, nor entered at its end, is judged by what is held.
         blind = self._is_far() and (self._archive.packed or self._file.size() <= MOST_BYTES)
         most = math.inf if blind and self._at_start else MOST_SAMPLES
+        has_no_tail = self._file.is_remote and self._file.size() < REMOTE_TAILS[0] * TAIL_SHARE
+        enough = math.inf if has_no_tail and self._at_start else AHEAD
         held, nbytes, usual = [], 0, 0
         while item:
             held.append(item)
             sample = item[0]
             is_alone = self._at_start and len(sample) == 2  # the key and one member
-            usual = usual + 1 if sample.keys() == self._usual and not is_alone else 0
-            self._usual.update(sample)
-            self._kinds.add(frozenset(sample) - {KEY})
+            usual = usual + 1 if sample.keys() == self._in_any and not is_alone else 0
+            self._in_any.update(sample)
+            self._in_all = [name for name in self._in_all or sample if name in sample]
             nbytes += _SAMPLE_BYTES + sum(map(len, sample.values()))
-            if usual >= AHEAD or len(held) >= most or (nbytes > MOST_BYTES and len(held) > 1):
+            if usual >= enough or len(held) >= most or (nbytes > MOST_BYTES and len(held) > 1):
                 break
             try:
                 item = next(self._items, None)
@@ -87,23 +99,23 @@ class InOrder:
         return held
 
     def _is_far(self) -> bool:
-        """Whether it costs much to go through the shard twice."""
         return self._file.is_remote or (self._archive.packed and self._file.size() > MOST_UNPACKED)
 
     def _is_doubtful(self) -> bool:
         """Whether all the headers must be gone through."""
-        is_far, is_alone = self._is_far(), len(self._usual) == 2
-        if len(self._kinds) > 1:
-            return not is_far or any(a.isdisjoint(b) for a, b in combinations(self._kinds, 2))
-        if not self._at_start or (self._file.is_remote and not is_alone):
+        in_all = set(self._in_all or ())
+        if in_all == {KEY} or (in_all != self._in_any and not self._is_far()):
+            return True
+        if not self._at_start:
             return False
         if last := self._last_extensions():
-            return not self._usual.issuperset(last)
-        return is_alone and not is_far
+            return not self._in_any.issuperset(last)
+        return len(self._in_any) == 2 and not self._is_far()
 
     def _last_extensions(self) -> list[str]:
         is_remote = self._file.is_remote
-        for tail in REMOTE_TAILS if is_remote else [LOCAL_TAIL]:
+        tails = [tail for tail in REMOTE_TAILS if tail * TAIL_SHARE <= self._file.size()]
+        for tail in tails if is_remote else [LOCAL_TAIL]:
             paths = filterfalse(METADATA.match, self._archive.last_paths(tail))
             if found := [name.extension for name in map(name_of, paths) if name and name.extension]:
                 # A rare, optional member must not cost a good shard a second download.

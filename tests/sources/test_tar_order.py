@@ -24,7 +24,7 @@ BAD = {
     "neighbours swapped": [*GROUPED[:200], "100.jpg", "101.jpg", "100.cls", *GROUPED[203:]],
     "an early straggler": [*GROUPED[:5], *GROUPED[6:12], GROUPED[5], *GROUPED[12:]],
 }
-BAD_IF_LOCAL = {
+BAD_LATE = {
     "a late straggler": [*GROUPED[:101], *GROUPED[102:], GROUPED[101]],
     "captions appended": GROUPED + [f"{n}.txt" for n in range(COUNT)],
     "captions, then metadata": [*GROUPED, "0.txt", "README", "__meta__/a.cls"],
@@ -79,10 +79,34 @@ def test_no_half_sample_is_served(stored, name):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("name", BAD_IF_LOCAL)
+@pytest.mark.parametrize("name", BAD_LATE)
 def test_a_local_tar_is_looked_at_further(tmp_path, name, pack):
-    (path := tmp_path / "shard.tar").write_bytes(pack(tar_of((n, b"") for n in BAD_IF_LOCAL[name])))
-    assert_refused_in_time(path, {"__key__"} | {n[-3:] for n in BAD_IF_LOCAL[name] if "." in n})
+    (path := tmp_path / "shard.tar").write_bytes(pack(tar_of((n, b"") for n in BAD_LATE[name])))
+    assert_refused_in_time(path, {"__key__"} | {n[-3:] for n in BAD_LATE[name] if "." in n})
+
+
+@pytest.mark.parametrize("stored", ["remote", "large remote"], indirect=True)
+@pytest.mark.parametrize("count", [20, COUNT])
+def test_members_appended_to_a_remote_tar_are_seen_first(stored, count):
+    names = GROUPED[: 2 * count] + [f"{n}.txt" for n in range(count)]
+    assert_refused_in_time(stored(names), {"__key__", "jpg", "cls", "txt"})
+
+
+@pytest.mark.parametrize("name", [*BAD, *BAD_LATE])
+def test_halves_that_were_not_seen_in_time_are_refused_though_the_run_resumes_at_each_sample(
+    stored, name, monkeypatch
+):
+    for limit in "AHEAD", "MOST_SAMPLES", "MOST_BYTES", "MOST_UNPACKED", "LOCAL_TAIL":
+        monkeypatch.setattr(tar_order, limit, 0)
+    monkeypatch.setattr(tar_order, "REMOTE_TAILS", [0])
+    path, state = stored((BAD | BAD_LATE)[name]), {"place": None}
+
+    def resumed():
+        (data := WebDataset(path)).load_state_dict(state)
+        return data.next(1) and not state.update(data.state_dict())
+
+    with pytest.raises(dl.DataError, match="is apart from"):
+        list(iter(resumed, []))
 
 
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -105,8 +129,7 @@ def test_good_tars_are_fetched_once_and_resume_anywhere(stored, name):
         samples += more
     members = [value.decode() for each in samples for value in list(each.values())[1:]]
     assert members == GOOD[name]
-    peeks = stored.kind == "large remote" and GOOD[name][:40] == IMAGES[:40]
-    assert "local" in stored.kind or stored.fetched[: -1 if peeks else None] == [(0, stored.size)]
+    assert sum(stop - start for start, stop in stored.fetched) < 1.15 * stored.size
     for at in 1, 77, len(samples) - 1, len(samples):
         (resumed := WebDataset(path)).load_state_dict(states[at])
         assert resumed.next(10**6) == samples[at:]
