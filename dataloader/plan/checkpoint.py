@@ -15,7 +15,7 @@ from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.layout import share_of
 
-VERSION = 2  # version 1 is the same, without `weights` and `marks`
+VERSION = 2  # version 1 is the same, without `file_order`, `weights` and `marks`
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -24,6 +24,7 @@ class State(msgspec.Struct, omit_defaults=True):
     samples: Count
     pipeline: dict[str, Any]
     skipped: Count = 0
+    file_order: str = ""
     weights: Steps = []
     marks: str = ""  # Base64 of zlib of msgpack: the lanes' stamp, and a list of marks
 
@@ -48,6 +49,8 @@ def save(
         "pipeline": dict(spec.first_identity or {} if layout else spec.identity),
         "skipped": skipped,
     }
+    if spec.file_order:
+        state["file_order"] = spec.file_order
     if spec.weights:
         state["weights"] = [[start, dict(weights)] for start, weights in spec.weights.steps]
     useful = (mark for mark in marks if spec.endless or mark.epoch >= position.epoch)
@@ -92,6 +95,12 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
             changed = [key for key in changed if not key.endswith("reading")] or changed
             listing = "; ".join(f"{k} was {then.get(k)!r} and is {now.get(k)!r}" for k in changed)
             raise ConfigError(f"this state is from another pipeline: {listing}")
+        if state.version > 1 and state.file_order != spec.file_order:
+            raise ConfigError(
+                "the files are listed in another order than when this state was saved, so samples "
+                "would be repeated and lost. Give the list as it was; glob.glob() and os.listdir() "
+                "keep no order, unless they are sorted()"
+            )
     except ConfigError as error:
         if strict:
             raise ConfigError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from dataloader.data.adapters import corrections_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, file_order_of, fingerprint_of, origin
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap
 from dataloader.data.pipeline import Mixture, Pipeline
@@ -94,8 +94,11 @@ def describe(
     if repeat and spec.size == 0:
         raise ConfigError(f"repeat=True needs at least one sample, but {name} has none")
     weights = _weights(pipeline)
-    whole_ = signature(pipeline, spec.identity, spec.batch_size, weights)
-    return pipeline, msgspec.structs.replace(spec, weights=weights, signature=whole_)
+    order = file_order_of(leaf.source for leaf in pipeline.leaves())
+    whole_ = signature(pipeline, spec.identity, spec.batch_size, weights, order)
+    return pipeline, msgspec.structs.replace(
+        spec, weights=weights, file_order=order, signature=whole_
+    )
 
 
 def _schedule(pipeline: Pipeline) -> Schedule | None:

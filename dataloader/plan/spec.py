@@ -35,6 +35,7 @@ class Spec(msgspec.Struct, frozen=True):
     identity: dict[str, Any] = {}  # what a checkpoint must match
     first_identity: dict[str, Any] | None = None  # or else this, for the second layout
     corrections: tuple[str, ...] = ()  # why states of version 1 counted other samples
+    file_order: str = ""  # how its lists of files are arranged, unless they are sorted
     weights: Weights | None = None
     signature: str = ""  # what a restarted service must match
 

@@ -43,6 +43,7 @@ class LibSVM(RandomDataset):
         self._files = Mapped(path, (".txt", ".libsvm", ".svm"), _is_data)
         beside = [name for name in self._files.passed_over if name.endswith(_BESIDE)]
         self._corrections = [f"it took the lines of {name!r} for rows" for name in beside[:1]]
+        self._file_order = self._files.order
         self._ranked: bool | None = None  # whether the rows have a qid
         self._lowest, self._highest = (1, ""), (0, "")  # each index with the place where it occurs
         offsets = [self._scan(number) for number in range(len(self._files.paths))]

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,6 +74,12 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     result.passed_over = [name for names in others for name in names]
     _tell(result.passed_over, suffixes)
     return result
+
+
+def order_of(paths: Sequence[str]) -> str:
+    """How they are arranged, for a checkpoint; "" if sorted. Moving them all changes nothing."""
+    ranks = sorted(range(len(paths)), key=paths.__getitem__)
+    return "" if ranks == sorted(ranks) else f"{zlib.crc32(repr(ranks).encode()):08x}"
 
 
 def _doubt(data: Collection[str], inside: Iterable[str]) -> str:

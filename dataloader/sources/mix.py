@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import context, copies, fields, joining, stages
-from dataloader.data.adapters import corrections_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, file_order_of, fingerprint_of, origin
 from dataloader.data.batch import Indices
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap, wrap
 from dataloader.data.fields import Samples
@@ -138,6 +138,7 @@ class Combined(RandomDataset):
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
         self._corrections = [why for source in sources for why in corrections_of(source.dataset)]
+        self._file_order = file_order_of(source.dataset for source in sources)
 
     def open(self) -> None:
         for source in self._sources:
@@ -168,6 +169,8 @@ class Mix(Combined):
         super().__init__(sources)
         self.schedule, self._shuffle, self._source_field = schedule, shuffle, source_field
         self._turns = [turns for turns in schedule.pattern(0).turns if turns]
+        # Those that join later may be added on a resume.
+        self._file_order = file_order_of(each.dataset for each in sources[: len(self._turns)])
         self._size = size or max(map(self._used_up, range(len(self._turns))))
         self._before = np.zeros((len(schedule.starts), len(sources)), np.int64)  # turns, by step
         for step, (start, stop) in enumerate(pairwise(schedule.starts)):

@@ -40,6 +40,7 @@ class RecordIO(RandomDataset):
     def __init__(self, path: Paths, header: bool = True) -> None:
         self._files, self._header = Mapped(path, (".rec",), _is_recordio), header
         self._corrections: list[str] = []
+        self._file_order = self._files.order
         starts = [self._locate(number) for number in range(len(self._files.paths))]
         self._starts, self._edges = np.concatenate(starts), np.cumsum([0, *map(len, starts)])
 

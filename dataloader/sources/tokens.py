@@ -52,6 +52,7 @@ class Tokens(RandomDataset):
         misread = [layout.correction for layout in self._layouts if layout.correction]
         extra = [f"it took {path!r} for tokens" for path in files.passed_over]
         self._corrections = misread[:1] + extra[:1]
+        self._file_order = files.order
 
     def _count_windows(self, path: str, layout: token_files.Layout) -> int:
         if layout.tokens <= self.length:

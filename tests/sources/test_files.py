@@ -7,8 +7,9 @@ import datasets
 import pytest
 
 import dataloader as dl
-from dataloader.datasets import CSV, JSONL, Hive
+from dataloader.datasets import CSV, JSONL, Hive, LibSVM, Tokens, concat, mix
 from dataloader.sources.storage import Storage
+from tests.plan.stream.helpers import loading
 from tests.sources.test_tables import read, write
 
 
@@ -79,3 +80,37 @@ def test_a_table_with_a_log_says_that_it_is_not_read(tmp_path, caplog, log):
     with caplog.at_level(logging.WARNING):
         assert Hive(tmp_path).size() == 1
     assert "deleted or rewritten may come too" in caplog.text
+
+
+def tokens(paths):
+    return Tokens(paths, 1, "uint8")
+
+
+@pytest.mark.parametrize(
+    ("make", "line"),
+    [
+        (tokens, "123"),
+        (LibSVM, "1 1:1"),
+        (JSONL, '{"a": 1}'),
+        (lambda paths: JSONL(paths, scan=False), '{"a": 1}'),
+        (lambda paths: concat([JSONL(paths, scan=False).filter(bool)] * 2), '{"a": 1}'),
+        (
+            lambda paths: mix({"a": JSONL(paths), "b": JSONL(paths[:1])}, {"a": 1, "b": 1}),
+            '{"a": 1}',
+        ),
+        (lambda paths: mix({"a": tokens(paths).take(5)}, {"a": 1}), "123"),
+    ],
+)
+def test_a_state_follows_files_that_move_and_not_a_list_in_another_order(tmp_path, make, line):
+    def resume(folder, names, state):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name in names:
+            (tmp_path / folder / name).write_text(f"{line}\n" * 4)
+        with loading(make([tmp_path / folder / name for name in names]), 2, state) as loader:
+            return loader.state_dict()
+
+    state = resume("here", "bac", None)
+    assert resume("there", "bac", state) == state
+    for names, saved in ("abc", state), ("cab", state), ("bac", resume("here", "abc", None)):
+        with pytest.raises(dl.ConfigError, match=r"another order.*sorted\(\).*strict=False"):
+            resume("here", names, saved)

@@ -16,7 +16,7 @@ from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest, redacted
 from dataloader.sources.files import File, is_url
-from dataloader.sources.listing import Found
+from dataloader.sources.listing import Found, order_of
 from dataloader.sources.storage import Storage
 from dataloader.sources.tables.columns import Rule, arrow, has_no_null, leaves
 from dataloader.sources.tables.rearranged import ResidentTable, TableStrata
@@ -51,6 +51,7 @@ class Table(PackedStream):
         self._types = {name: _type(name, kind) for name, kind in (types or {}).items()}
         self._rule = Rule(dict(fill or {}))
         self._paths = np.array([os.fsencode(path) for path in paths])  # workers share an array
+        self._file_order = order_of(paths)
         self._storage, self._remote = storage, any(map(is_url, paths))
         self._corrections = [f"it took {redacted(p)!r} for data" for p in paths.passed_over[:1]]
         self._cursor: _Cursor | None = None
