@@ -76,15 +76,17 @@ class Download(Ranged):
         super().close()
 
 
-def _requests(spans: Spans) -> list[_Request]:
-    """They are cut at fixed places, so that all the readers of a file ask for the same ones."""
+def _requests(spans: list[tuple[int, int]]) -> list[_Request]:
+    """They are cut at fixed places, so that all the readers of a file ask for the same ones.
+
+    Only those for several spans are joined, since a lone span starts wherever its reader does.
+    """
     requests: list[_Request] = []
     for start, stop in spans:
         while start < stop:
-            cut = start - start % REQUEST
-            end = min(stop, cut + REQUEST)
-            last = requests[-1] if requests and requests[-1].start >= cut else None
-            if last and GAP * (start - last.stop) <= end - start:
+            end = min(stop, (start // REQUEST + 1) * REQUEST)
+            last = requests[-1] if requests and len(spans) > 1 else None
+            if last and end - last.start <= REQUEST and GAP * (start - last.stop) <= end - start:
                 last.stop, last.unread = end, last.unread + end - start
             else:
                 requests.append(_Request(start, end, end - start))
