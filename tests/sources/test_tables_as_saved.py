@@ -211,6 +211,22 @@ def test_sparks_folder(file, tmp_path, kind, content):
     assert columns(kind(tmp_path)) == {"n": [1]}
 
 
+@pytest.mark.parametrize(
+    ("kind", "content"), [(CSV, "n,day\n1,7\n"), (JSONL, '{"n": 1, "day": 7}')]
+)
+def test_a_partitioned_folder(tmp_path, kind, content):
+    for folder in "zip=007/day=1/run=a", "zip=__HIVE_DEFAULT_PARTITION__/day=2":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "part-0.txt").write_text(content)
+    assert columns(kind(tmp_path)) == {"n": [1, 1], "day": [7, 7], "zip": [7, None]}
+    assert columns(kind(tmp_path, columns=["zip"], types={"zip": str})) == {"zip": ["007", None]}
+    (shuffled,) = batches(kind(tmp_path, fill={"zip": -1}), 2, shuffle=True)
+    assert sorted(shuffled["zip"]) == [-1, 7]
+    resume_as_version_1(kind(tmp_path, columns=["n", "day"]))
+    with pytest.raises(dl.Error, match="no column from the folders named zip="):
+        resume_as_version_1(kind(tmp_path))
+
+
 def resume_as_version_1(data):
     with dl.Loader(data, 1, workers=0) as loader:
         loader.load_state_dict(loader.state_dict() | {"version": 1})

@@ -71,8 +71,7 @@ class CSV(TextTable):
         cache_limit: int | str | None = None,
     ) -> None:
         storage = Storage(storage_options, cache, cache_limit)
-        found = storage.find(paths, (".csv", ".tsv", ".txt"))
-        super().__init__(found, storage, columns, types, fill)
+        super().__init__(paths, (".csv", ".tsv", ".txt"), storage, columns, types, fill)
         delimiter = "\t" if delimiter == "\\t" else delimiter
         if delimiter is not None and not re.fullmatch(r'(?!["\r\n])[\x01-\x7f]', str(delimiter)):
             raise ConfigError(f"delimiter must be one ASCII character, got {delimiter!r}")
@@ -91,7 +90,7 @@ class CSV(TextTable):
         self._nulls = ["", *([nulls] if isinstance(nulls, str) else map(str, nulls))]
         self._quoting = None if quoting is None else flag("quoting", quoting)
         self._delimiters = delimiter or ("\t,;|" if self._file(0).suffix == ".tsv" else ",;\t|")
-        self._dialects = [Dialect(self._delimiters[0], self._quoting)] * len(found)
+        self._dialects = [Dialect(self._delimiters[0], self._quoting)] * len(self._paths)
         self._guess, self._guesses = partial(Guess, decimal, date_format), dict[str, Guess]()
         sizes, suspects = self._survey()
         self._readings = dict(self._settled_readings())
@@ -261,13 +260,13 @@ class CSV(TextTable):
         rows = islice(self._dialects[body.file].rows(body.data), row, None)
         return self._line(body, next((match.start() for match in rows), 0))
 
-    def _parse(self, chunk: Chunk, names: list[str]) -> Any:
-        block, dialect, columns = self._cells(self._body(chunk)), self._dialects[chunk.file], []
+    def _parse(self, chunk: Chunk, names: list[str]) -> tuple[int, dict[str, Any]]:
+        block, dialect, columns = self._cells(self._body(chunk)), self._dialects[chunk.file], {}
         for name in names:
             cells = block.column(dialect.header.index(name))
             if (reading := self._readings[name]).kind != "string":
                 cells = reading.cast(self._values(cells))
             elif dialect.spaced:
                 cells = arrow("compute").ascii_ltrim(cells, " ")
-            columns.append(cells)
-        return arrow().table(columns, names)
+            columns[name] = cells
+        return block.num_rows, columns

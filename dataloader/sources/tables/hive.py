@@ -2,18 +2,15 @@
 
 import logging
 import os
-import re
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal
-from urllib.parse import unquote
 
 import numpy as np
 
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths, is_url, parts_of
+from dataloader.sources.files import Paths
 from dataloader.sources.storage import Storage
 from dataloader.sources.tables import formats
 from dataloader.sources.tables.columns import arrow
@@ -24,10 +21,10 @@ from dataloader.sources.tables.conventions import (
     is_spark_vector,
 )
 from dataloader.sources.tables.filters import parse, passing
+from dataloader.sources.tables.partitions import typed
 from dataloader.sources.tables.table import Blocks, Table, blame, check_names, column, unify
 
 log = logging.getLogger("dataloader")
-NULL = "__HIVE_DEFAULT_PARTITION__"
 SUFFIXES = ".parquet", ".orc", ".arrow"
 FOOTERS = 32 << 20  # bytes of remote files' footers that workers get with the dataset
 _DAMAGED = "Replace or remove it; in a folder, names that start with _ or . are not read"
@@ -66,15 +63,12 @@ class Hive(Table):
         if lists not in ("rows", "offsets"):
             raise ConfigError(f'lists must be "rows" or "offsets", got {lists!r}')
         self._filters, storage = parse(filters), Storage(storage_options, cache, cache_limit)
-        super().__init__(storage.find(root, SUFFIXES), storage, columns, types, fill)
-        self._rule.offsets, self._depth = lists == "offsets", _depth(root)
-        partitions = dict(self._partitions())
-        self._keys = {name: array.type for name, array in partitions.items()}
+        super().__init__(root, SUFFIXES, storage, columns, types, fill)
+        self._rule.offsets, partitions = lists == "offsets", dict(self._partitions())
         self._tested = list(dict.fromkeys(c[0] for each in self._filters for c in each))
         if self._filters:
             kept = passing(self._filters, partitions, len(self._paths))
             self._paths = self._paths[kept.to_numpy(zero_copy_only=False)]
-        self._token = uuid.uuid4()  # keeps cached footers from outliving the files they describe
         sizes, suspects = self._survey()
         if sizes and not self._keys.keys() >= set(self._tested):
             check_names("filters", self._tested, self._found.names)
@@ -93,8 +87,8 @@ class Hive(Table):
             )
 
     def _partitions(self) -> Iterator[tuple[str, Any]]:
-        """Each key's value for each file: of the given type, or integers if all are, or text."""
-        pa, folders = arrow(), [self._folders(file) for file in range(len(self._paths))]
+        """Each key's value for each file."""
+        folders = [self._folders(file) for file in range(len(self._paths))]
         for file, each in enumerate(folders):
             if each.keys() != folders[0].keys():
                 raise ConfigError(
@@ -102,13 +96,8 @@ class Hive(Table):
                     f"{list(folders[0])}; move one of them, or choose the files with a pattern"
                 )
         for key in folders[0]:
-            text = pa.array([each[key] for each in folders], pa.string())
-            whole = all(
-                re.fullmatch(r"-?[0-9]{1,18}", value) for value in text.drop_null().tolist()
-            )
-            with blame(f"the folders named {key}=", "Change types="):
-                values = text.cast(self._types.get(key, pa.int64() if whole else pa.string()))
-            if whole and values == text != text.cast(pa.int64()).cast(pa.string()):
+            values = self._add_key(key, text := [each[key] for each in folders])
+            if values.type == "string" and typed(text, None).cast("string") != values:
                 self._correct(f"the partition {key!r} keeps its leading zeros")
             yield key, values
 
@@ -167,17 +156,12 @@ class Hive(Table):
             self._correct(f"column {field.name!r} has the shape and type that it states")
         return kind
 
-    def _folders(self, file: int) -> dict[str, str | None]:
-        folders = parts_of(os.fsdecode(self._paths[file]))[self._depth : -1]
-        pairs = (folder.partition("=") for folder in folders)
-        return {unquote(k): None if v == NULL else unquote(v) for k, sign, v in pairs if sign and k}
-
     def _place(self, shard: int) -> str:
         file, group = self._groups[shard].tolist()
         return f"{self._file(file)}, row group {group}"
 
     def _reader(self, file: int) -> formats.Format:
-        if kept := _kept(self._token, file):
+        if kept := _kept(self._storage, file):
             return kept[0]
         reader = formats.opened(self._file(file), *self._footers[file : file + 1])
         kept += [reader] * bool(reader.footer)
@@ -190,8 +174,7 @@ class Hive(Table):
         return stated or super()._row_bytes(shard)
 
     def _blocks(self, shard: int, names: list[str]) -> Blocks:
-        pa, (file, group) = arrow(), self._groups[shard].tolist()
-        needed, folders = {*names, *self._tested}, self._folders(file)
+        (file, group), needed = self._groups[shard].tolist(), {*names, *self._tested}
         with blame(self._place(shard)):
             reader = self._reader(file)
             stored = [n for n in reader.schema.names if n in needed and n not in self._keys]
@@ -203,9 +186,8 @@ class Hive(Table):
                     for field in special:
                         meant = as_meant(block[field.name], field, self._types.get(field.name))
                         block = block.set_column(stored.index(field.name), field.name, meant)
-                    for key in needed & self._keys.keys():
-                        value = pa.scalar(folders[key], pa.string()).cast(self._keys[key])
-                        block = block.append_column(key, pa.repeat(value, block.num_rows))
+                    for key, values in self._key_columns(file, needed, block.num_rows).items():
+                        block = block.append_column(key, values)
                     yield self._filter(block)
 
     def _filter(self, block: Any) -> Any:
@@ -218,20 +200,9 @@ class Hive(Table):
 
 
 @lru_cache(maxsize=32)
-def _kept(token: uuid.UUID, file: int) -> list[formats.Format]:
+def _kept(dataset: Storage, file: int) -> list[formats.Format]:
     """Room for a file with its footer parsed, which takes longer the more row groups it has."""
     return []
 
 
 os.register_at_fork(after_in_child=_kept.cache_clear)  # a download's lock may be held
-
-
-def _depth(root: Paths) -> int:
-    """How many folders all of `root` spells out. Only those below them are partitions."""
-    fixed = []
-    for each in [root] if isinstance(root, str | os.PathLike) else root:
-        given = os.fspath(each)
-        path = given if is_url(given) else os.path.abspath(os.path.expanduser(given))
-        text = "/".join(parts_of(path))
-        fixed.append(text if os.path.exists(path) else re.sub(r"[^/]*[*?\[{].*", "", text))
-    return len(parts_of(os.path.commonpath(fixed)))

@@ -112,12 +112,13 @@ class JSONL(TextTable):
         if not scan:
             raise ConfigError(f"{type(self).__name__} extends JSONL, so it needs scan=True")
         pa, storage = arrow(), Storage(storage_options, cache, cache_limit)
-        found = storage.find(paths, lines.JSON_SUFFIXES)
         given = types.items() if isinstance(types, Mapping) else ()
         raw = {name: pa.binary() for name, kind in given if str(kind) == "json"}
-        super().__init__(found, storage, columns, dict(given) | raw or types, fill)
-        rule = self._rule
-        self._shapes, self._late, rule.marshalled = {n: Shape() for n in self._types}, False, raw
+        super().__init__(
+            paths, lines.JSON_SUFFIXES, storage, columns, dict(given) | raw or types, fill
+        )
+        rule, self._late, self._rule.marshalled = self._rule, False, raw
+        self._shapes = {name: Shape() for name in self._types if name not in self._folders(0)}
         sizes, suspects = self._survey()
         kinds = {n: self._stored(s.kind(n, rule), n) for n, s in self._shapes.items()}
         rule.fill = {
@@ -187,17 +188,17 @@ class JSONL(TextTable):
         if name not in self._types:
             self._shapes[name].learn([row.get(name) for row in rows])
         elif self._types[name] != "string" or _is_utf8(str(row.get(name)) for row in rows):
-            return formats.suspects(self._table(rows, {name: self._types[name]}))
+            return formats.suspects(arrow().table(self._columns(rows, {name: self._types[name]})))
         else:
             self._types[name] = self._rule.marshalled[name] = arrow().binary()
         return set()
 
-    def _parse(self, chunk: Chunk, names: list[str]) -> Any:
-        return self._table(self._objects(chunk), {n: self._schema.field(n).type for n in names})
+    def _parse(self, chunk: Chunk, names: list[str]) -> tuple[int, dict[str, Any]]:
+        rows = self._objects(chunk)
+        return len(rows), self._columns(rows, {n: self._schema.field(n).type for n in names})
 
-    def _table(self, rows: list[dict[str, Any]], kinds: dict[str, Any], prefix: str = "") -> Any:
-        arrays = [self._array([row.get(k) for row in rows], kinds[k], prefix + k) for k in kinds]
-        return arrow().table(arrays, list(kinds))
+    def _columns(self, rows: list[Any], kinds: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        return {k: self._array([row.get(k) for row in rows], kinds[k], prefix + k) for k in kinds}
 
     def _array(self, values: list[Any], kind: Any, name: str) -> Any:
         pa = arrow()
@@ -216,5 +217,6 @@ class JSONL(TextTable):
             return reader.read_json(pa.BufferReader(text), *options)[name]
         if pa.types.is_struct(kind) and kind.num_fields:
             kinds = {member.name: member.type for member in kind}
-            return self._table([v or {} for v in values], kinds, f"{name}.").to_struct_array()
+            members = self._columns([value or {} for value in values], kinds, f"{name}.")
+            return pa.table(members).to_struct_array()
         return pa.array(values, kind)

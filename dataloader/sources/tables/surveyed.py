@@ -4,14 +4,14 @@ import logging
 import sys
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataloader.errors import ConfigError
 from dataloader.sources.lines import LONGEST
-from dataloader.sources.tables.columns import arrow
+from dataloader.sources.tables.columns import arrow, has_no_null
 from dataloader.sources.tables.table import Blocks, Table, blame
 
 CHUNK = 1 << 20  # bytes parsed at a time
@@ -46,8 +46,8 @@ class TextTable(Table):
         """Note a chunk's types. Returns its rows and columns with nulls, or None to start again."""
 
     @abstractmethod
-    def _parse(self, chunk: Chunk, names: list[str]) -> Any:
-        """A chunk as an Arrow table, in the settled types."""
+    def _parse(self, chunk: Chunk, names: list[str]) -> tuple[int, dict[str, Any]]:
+        """A chunk's count of rows, and those of its columns, in the settled types."""
 
     def _survey(self) -> tuple[list[int], list[set[str]]]:
         """Returns each shard's size, and its columns that may be null."""
@@ -56,6 +56,19 @@ class TextTable(Table):
         self._spans = np.array([span for span, _, _ in shards], np.int64)
         del self._slow_from
         return [rows for _, rows, _ in shards], [nulls for _, _, nulls in shards]
+
+    def _settle(self, found: Any, sizes: list[int], suspects: Sequence[Collection[str]]) -> None:
+        """Spark leaves a column out of the files that it partitions by it, so it is put back."""
+        folders = [self._folders(file) for file in range(len(self._paths))]
+        for key in folders[0]:
+            if key not in found.names and all(key in each for each in folders):
+                values = self._add_key(key, [each[key] for each in folders])
+                found = found.append(arrow().field(key, values.type))
+                if values.null_count and has_no_null(values.type):
+                    self._rule.widened.add(key)
+                if key in (self._wanted or [key]):
+                    self._correct(f"it took no column from the folders named {key}=")
+        super()._settle(found, sizes, suspects)
 
     def _cut(self, number: int) -> list[Any]:
         """A file's shards: for each its span (file, start, stop, line), its rows and its nulls."""
@@ -89,7 +102,8 @@ class TextTable(Table):
 
     def _blocks(self, shard: int, names: list[str]) -> Blocks:
         for chunk in self._chunks(*self._spans[shard].tolist()):
-            yield self._parse(chunk, names)
+            rows, stored = self._parse(chunk, [name for name in names if name not in self._keys])
+            yield arrow().table(stored | self._key_columns(chunk.file, names, rows))
 
     def _chunks(self, number: int, start: int, stop: int, line: int) -> Iterator[Chunk]:
         pa, file, data, end, encoding = arrow(), self._file(number), b"", 0, self._encoding

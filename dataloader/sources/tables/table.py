@@ -15,9 +15,10 @@ from dataloader.data.failure import printable
 from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest, redacted
-from dataloader.sources.files import File, is_url
-from dataloader.sources.listing import Found, order_of
+from dataloader.sources.files import File, Paths, is_url
+from dataloader.sources.listing import order_of
 from dataloader.sources.storage import Storage
+from dataloader.sources.tables import partitions
 from dataloader.sources.tables.columns import Rule, arrow, has_no_null, leaves
 from dataloader.sources.tables.rearranged import ResidentTable, TableStrata
 
@@ -34,12 +35,14 @@ class Table(PackedStream):
 
     def __init__(
         self,
-        paths: Found,
+        root: Paths,
+        suffixes: Collection[str],
         storage: Storage,
         columns: Sequence[str] | None,
         types: Mapping[str, Any] | None,
         fill: Mapping[str, Any] | None,
     ) -> None:
+        paths = storage.find(root, suffixes)
         for option, value in {"types": types, "fill": fill}.items():
             if value is not None and not isinstance(value, Mapping):
                 raise ConfigError(f"{option} must map column names to values, got {value!r}")
@@ -51,7 +54,8 @@ class Table(PackedStream):
         self._types = {name: _type(name, kind) for name, kind in (types or {}).items()}
         self._rule = Rule(dict(fill or {}))
         self._paths = np.array([os.fsencode(path) for path in paths])  # workers share an array
-        self._file_order = order_of(paths)
+        self._file_order, self._depth = order_of(paths), partitions.depth_of(root)
+        self._keys: dict[str, Any] = {}  # the types of the columns that folders give
         self._storage, self._remote = storage, any(map(is_url, paths))
         self._corrections = [f"it took {redacted(p)!r} for data" for p in paths.passed_over[:1]]
         self._cursor: _Cursor | None = None
@@ -66,6 +70,23 @@ class Table(PackedStream):
 
     def _file(self, number: int) -> File:
         return self._storage.file(os.fsdecode(self._paths[number]), pinned=True)
+
+    def _folders(self, file: int) -> dict[str, str | None]:
+        return partitions.keys_of(os.fsdecode(self._paths[file]), self._depth)
+
+    def _add_key(self, key: str, values: list[str | None]) -> Any:
+        """Make a column of a partition key, given its value for each file. Returns those, typed."""
+        with blame(f"the folders named {key}=", "Change types="):
+            array = partitions.typed(values, self._types.get(key))
+        self._keys[key] = array.type
+        return array
+
+    def _key_columns(self, file: int, names: Iterable[str], rows: int) -> dict[str, Any]:
+        keys = [name for name in names if name in self._keys]
+        folders = self._folders(file) if keys else {}
+        return {
+            k: arrow().repeat(partitions.typed([folders[k]], self._keys[k])[0], rows) for k in keys
+        }
 
     def _correct(self, why: str) -> None:
         """Note why states of version 1 counted other samples."""
