@@ -122,9 +122,10 @@ class Chains:
             )
         if (groups := origin.reading.groups) == lanes:
             return Interleaved(origin.stream, epoch, lane, cycled)
-        nbytes = (pipeline.memory or 0) // (8 * groups)
-        new = Group(origin.stream, epoch, lane % groups, cycled, nbytes)
-        return Shared(origin.groups.setdefault((epoch, lane % groups), new), lane, lanes)
+        memory = pipeline.memory or 0
+        new = Group(origin.stream, epoch, lane % groups, cycled, memory // (8 * groups))
+        group = origin.groups.setdefault((epoch, lane % groups), new)
+        return Shared(group, lane, lanes, self.batch_size, memory // lanes)
 
 
 def _choosing(pack: Any, choice: Choice) -> Stage:

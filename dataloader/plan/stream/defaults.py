@@ -251,8 +251,9 @@ class Chooser:
             wanted = shards // (STRATA if reading.strata else 2)
             return max(1, min(shards, pipeline.lanes or min(self.lanes, wanted)))
         if reading.strata and reading.shuffled and reading.sized:
+            # A table's. Behind URLs there may be any number, and each that is open holds megabytes.
             shards = max(1, shards // (2 if self.packs else STRATA))
-        if shards < min(PLAIN_LANES, self.lanes) or reading.strata:
+        elif shards < min(PLAIN_LANES, self.lanes) or reading.strata:
             return math.gcd(shards, self.lanes)  # so that every group has as many
         return max(n for n in range(1, min(shards, self.lanes) + 1) if self.lanes % n == 0)
 

@@ -1,10 +1,13 @@
 """Lanes that share shards. Each takes every n-th sample of their group's windows.
 
-A worker reads a window once for all its lanes, as long as they stay near each other.
+A worker reads a window once, and deals each of its open lanes their samples. So when lane 0 is ten
+windows ahead, lane 1 has ten hands waiting, and need not open the shards again. A lane that is
+opened later, or has been idle so long that its hands were dropped, is dealt from the latest whole
+windows if it is among them, and otherwise gets a reader of its own until it has caught up.
 """
 
-from collections import OrderedDict
-from typing import Any
+from collections import OrderedDict, deque
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -17,83 +20,152 @@ from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.windows import Source
 
 NEAR = 8  # windows; a reader that is further behind is not worth bringing up
+SEEKING_READERS = 4  # those of a table hold megabytes for each shard, and are quick to replace
+WAITING_BATCHES = 4  # a lane's hands may hold so many, however large the samples are
 Place = tuple[int, int]  # a window's pass, and the samples before it in that
 
 
+class Window(NamedTuple):
+    samples: Samples | None  # None at the end
+    after: Any  # the mark after it
+    nbytes: int
+
+
+class Hand(NamedTuple):
+    """One lane's samples of a window."""
+
+    samples: Samples | None
+    after: Any
+    seen: int  # the samples in all of the window
+    totals: tuple[int, int]  # the samples and bytes of the lane's waiting hands, up to this one
+
+
 class Group:
-    """One worker's latest windows of a group, each with the mark after it."""
+    """One worker's readers of a group's shards, and their latest windows."""
 
     def __init__(self, stream: Stream, epoch: int, number: int, cycled: bool, nbytes: int) -> None:
         self.stream, self.epoch, self.cycled = stream, epoch, cycled
+        self.lanes: WeakSet[Shared] = WeakSet()
         self._number, self._room = number, nbytes
-        self._windows: OrderedDict[Place, tuple[Samples | None, Any, int]] = OrderedDict()
-        self._readers: WeakSet[Interleaved] = WeakSet()  # each lives as long as a lane holds it
+        self._windows: OrderedDict[Place, Window] = OrderedDict()
+        self._readers: dict[Place, Interleaved] = {}  # by the window that each reads next
 
-    def window(self, mark: Any, lane: "Shared") -> tuple[Samples | None, Any]:
-        place = mark[0], mark[1]
+    def window(self, mark: Any) -> Window:
+        place = _place(mark)
         if place not in self._windows:
-            lane.reader = reader = self._reader_for(mark)
+            reader = self._take_reader(mark)
             while place not in self._windows:
-                if reader.mark()[:2] > place or (
+                if _place(reader.mark()) > place or (
                     self._read(reader) is None and place not in self._windows
                 ):
                     name = self.stream.reading.name
                     raise Failed(
                         Failure(f"{name} gave other samples on a second reading", stage=name)
                     )
-            self._readers.add(reader)  # not before, so that one that fails is never used again
-        self._windows.move_to_end(place)
-        return self._windows[place][:2]
+            self._put_back(reader)
+        return self._windows[place]
 
-    def prefetch(self, mark: Any, lane: "Shared") -> None:
-        lane.reader = reader = self._reader_for(mark)
-        reader.prefetch()
-        self._readers.add(reader)
+    def prefetch(self, mark: Any) -> None:
+        (reader := self._take_reader(mark)).prefetch()
+        self._put_back(reader)
 
-    def _reader_for(self, mark: Any) -> Interleaved:
-        reach = NEAR * self.stream.reading.window
-        behind = {r: mark[1] - r.mark()[1] for r in self._readers if r.mark()[0] == mark[0]}
-        if near := [reader for reader, gap in behind.items() if 0 <= gap <= reach]:
-            self._readers.remove(reader := min(near, key=behind.__getitem__))
-            return reader
+    def _take_reader(self, mark: Any) -> Interleaved:
+        """It is not among the others while in use, so one that fails is never used again."""
+        reading = self.stream.reading
+        earliest = mark[0], mark[1] - NEAR * reading.window
+        if near := [place for place in self._readers if earliest <= place <= _place(mark)]:
+            return self._readers.pop(max(near))
+        if reading.skips and len(self._readers) >= SEEKING_READERS:
+            del self._readers[next(iter(self._readers))]
         reader = Interleaved(self.stream, self.epoch, self._number, self.cycled)
         reader.restore(tuple(mark))
         return reader
 
+    def _put_back(self, reader: Interleaved) -> None:
+        """The others are kept only if they stand where a lane will go on."""
+        wanted = {lane.deal(self._windows) for lane in self.lanes}
+        others = {place: each for place, each in self._readers.items() if place in wanted}
+        self._readers = others | {_place(reader.mark()): reader}
+
     def _read(self, reader: Interleaved) -> Samples | None:
-        place = reader.mark()[:2]
-        samples = reader.next()
-        self._room += self._windows.pop(place, (0, 0, 0))[2]
-        self._windows[place] = samples, reader.mark(), (nbytes := memory.weigh(samples) + 1024)
-        self._room -= nbytes
+        place, samples = _place(reader.mark()), reader.next()
+        if replaced := self._windows.pop(place, None):
+            self._room += replaced.nbytes
+        self._windows[place] = window = Window(samples, reader.mark(), memory.weigh(samples) + 1024)
+        self._room -= window.nbytes
         while self._room < 0 and len(self._windows) > 2:
-            self._room += self._windows.popitem(last=False)[1][2]
+            for lane in self.lanes:  # before it is too late
+                lane.deal(self._windows)
+            self._room += self._windows.popitem(last=False)[1].nbytes
         return samples
 
 
 class Shared(Source):
-    def __init__(self, group: Group, lane: int, lanes: int) -> None:
-        self._group, self._lane, self._lanes = group, lane, lanes
+    """Up to `nbytes` of its samples wait for it, or a few batches if that is more."""
+
+    def __init__(self, group: Group, lane: int, lanes: int, batch_size: int, nbytes: int) -> None:
+        self._group, self._lane = group, lane
+        self._sharing = lanes // group.stream.reading.groups
+        self._limits = WAITING_BATCHES * batch_size, nbytes
         self._mark: Any = group.epoch, 0, 0, ()
-        self.reader: Interleaved | None = None
+        self._hands: deque[Hand] = deque()
+        self._is_idle = False  # it has probably moved to another worker
+        group.lanes.add(self)
 
     def next(self) -> Samples | None:
-        (epoch, given), groups = self._mark[:2], self._group.stream.reading.groups
-        samples, self._mark = self._group.window(self._mark, self)
-        if samples is None:
-            return None
+        self._is_idle = False
+        if not self._hands:
+            window = self._group.window(self._mark)
+            if not self._hands:  # it was not read just now, or it is the end
+                self._hands.append(self._hand(window))
+        hand, self.current = self._hands.popleft(), self._mark[0]
+        self.seen += hand.seen
+        self.passes += hand.after[0] - self._mark[0]
+        self._mark = hand.after
+        return hand.samples
+
+    def deal(self, windows: dict[Place, Window]) -> Place:
+        """Take its samples from those that come next. Returns the place where it needs more."""
+        hands = self._hands
+        while (window := windows.get(place := _place(self._last_mark))) and not self._is_idle:
+            if window.samples is None:
+                break
+            hands.append(self._hand(window))
+            waiting = (b - a for a, b in zip(hands[0].totals, hands[-1].totals, strict=True))
+            if all(amount > limit for amount, limit in zip(waiting, self._limits, strict=True)):
+                self._is_idle = True
+                hands.clear()
+        return place
+
+    @property
+    def _last_mark(self) -> Any:
+        return self._hands[-1].after if self._hands else self._mark
+
+    def _hand(self, window: Window) -> Hand:
+        (epoch, given), groups = _place(self._last_mark), self._group.stream.reading.groups
+        if window.samples is None:
+            return Hand(None, window.after, 0, (0, 0))
         # Lanes move on by one in each pass, so that in time each meets every sample.
-        turn, sharing = (self._lane + epoch * self._group.cycled) // groups, self._lanes // groups
-        count, self.current = fields.count(samples), epoch
-        self.seen, self.passes = self.seen + count, self.passes + self._mark[0] - epoch
-        rows = np.arange((turn - given) % sharing, count, sharing)
-        return joining.join([samples], rows) if len(rows) else []
+        turn, count = (
+            (self._lane + epoch * self._group.cycled) // groups,
+            fields.count(window.samples),
+        )
+        rows = np.arange((turn - given) % self._sharing, count, self._sharing)
+        samples = joining.join([window.samples], rows) if len(rows) else []
+        before, nbytes = self._hands[-1].totals if self._hands else (0, 0)
+        totals = before + len(rows), nbytes + window.nbytes // self._sharing
+        return Hand(samples, window.after, count, totals)
 
     def prefetch(self) -> None:
-        self._group.prefetch(self._mark, self)
+        self._group.prefetch(self._last_mark)
 
     def mark(self) -> Any:
         return self._mark
 
     def restore(self, mark: Any) -> None:
+        self._hands.clear()
         self._mark = mark
+
+
+def _place(mark: Any) -> Place:
+    return mark[0], mark[1]

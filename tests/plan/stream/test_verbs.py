@@ -342,3 +342,24 @@ def test_runs_of_batches_that_straddle_two_lanes(world_size):
 def test_a_function_that_gives_no_length_is_refused(length, message):
     with pytest.raises(dl.DataError, match=message):
         batches(Numbers(9).batch_by(length, 20))
+
+
+@pytest.mark.parametrize("cycled", [False, True])
+def test_lanes_that_take_many_windows_at_a_time_do_not_keep_reopening_their_shard(tmp_path, cycled):
+    class Logged(dl.StreamDataset):
+        def open(self, shard):
+            self._at = 0
+            with open(tmp_path / "opened", "a") as log:
+                log.write("x")
+
+        def next(self, count):
+            start, self._at = self._at, min(self._at + count, 40_000)
+            return {"label": np.arange(start, self._at)}
+
+    # The few whole windows that fit are less than one batch of each lane.
+    data = Logged().interleave(lanes=4, memory="100kB").filter(lambda row: row["label"] % 7)
+    found = column(batches(data.cycle() if cycled else data, 1000, limit=24))
+    assert len(set(found)) == 24_000
+    assert all(label % 7 for label in found)
+    # A lane that opens late reads for itself, until it has caught up.
+    assert len((tmp_path / "opened").read_text()) <= 4
