@@ -18,6 +18,8 @@ from dataloader.plan.shares import Span
 from dataloader.transport.shm.memory import MemoryFile
 
 STACK_SIGNAL = signal.SIGURG  # harmless where it is not caught
+# There are dozens of these, and they would bury the thread that waits for them.
+_NETWORK_THREAD = re.compile(rb'Thread .*data/background\.py", line \d+ in _work', re.S)
 # A stack is shown only up to these files, because its outer frames are all our own.
 _OUR_FRAMES = re.compile(r"(execute/maker|workers/worker)\.py")
 _TASK = struct.Struct("<128p")
@@ -89,7 +91,9 @@ class CrashRecord:
         )
 
     def stack(self) -> str:
-        lines = _text(os.pread(self._fd, 1 << 14, _SIZE)).splitlines()
+        threads = os.pread(self._fd, 1 << 20, _SIZE).split(b"\n\n")
+        shown = b"\n\n".join(thread for thread in threads if not _NETWORK_THREAD.match(thread))
+        lines = _text(shown[: 1 << 14]).splitlines()
         return "\n".join(takewhile(lambda line: not _OUR_FRAMES.search(line), lines))
 
     def importing(self) -> str | None:

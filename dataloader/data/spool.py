@@ -11,25 +11,29 @@ import struct
 import time
 import zlib
 from collections.abc import Callable
-from weakref import ref
+from contextlib import suppress
 
 import numpy as np
 import psutil
 
 MOST_BYTES = 512 << 20  # twice what a worker reads ahead
-PATIENCE, POLL = 30.0, 0.002  # seconds for another worker's download; that worker may be frozen
+PATIENCE, POLL = 30.0, 0.005  # seconds for another worker's download; that worker may be frozen
 _SLOTS, _PIDS = 1 << 16, 1 << 12
 # A range's tag; the process that is fetching it, and since when; or its place, length and checksum.
 _SLOT = struct.Struct("<16sqdqqI4x")
-_joined: list["ref[Spool]"] = []  # a trainer may have several loaders with workers=0
+# A trainer may have several loaders with workers=0. Any of their spools does for any download,
+# since a name says whose it is.
+_joined: list["Spool"] = []
 
 
 class Spool:
     """`memory` starts as zeros. There are `lanes` for `groups` of shards."""
 
-    def __init__(self, memory: memoryview, lanes: int, groups: int) -> None:
+    def __init__(self, memory: memoryview, lanes: int, groups: int, task_timeout: float) -> None:
         self._lanes, self._groups = lanes, groups
+        self._patience = min(PATIENCE, task_timeout / 4)  # or waiting would get a worker replaced
         self._end = np.frombuffer(memory, np.int64, 1)  # of the latest answer in the ring
+        # One that was replaced still counts, which is apt: its successor reads its shards again.
         self._workers = np.frombuffer(memory, np.bool_, _PIDS, 8)
         self._slots, self._ring = memory[8 + _PIDS : self.size(0)], memory[self.size(0) :]
 
@@ -40,7 +44,11 @@ class Spool:
     def join(self) -> None:
         """This process is one of the workers, and its downloads may go through the spool."""
         self._workers[os.getpid() % _PIDS] = True
-        _joined.append(ref(self, _joined.remove))
+        _joined.append(self)
+
+    def leave(self) -> None:
+        with suppress(ValueError):
+            _joined.remove(self)
 
     @property
     def is_needed(self) -> bool:
@@ -68,7 +76,7 @@ class Spool:
             if not pid:
                 data = bytes(self._ring[start : start + length])
                 return data if _checksum(tag, data) == checksum else b""
-            if time.monotonic() > since + PATIENCE or not psutil.pid_exists(pid):
+            if time.monotonic() > since + self._patience or not psutil.pid_exists(pid):
                 return b""
             time.sleep(POLL)
 
@@ -90,7 +98,7 @@ def shared(name: str, length: int, fetch: Callable[[], bytes]) -> bytes:
 
     `name` is that of the place. Requests end at fixed places, but start wherever a reader does.
     """
-    for each in _joined.copy():
-        if (spool := each()) and spool.is_needed:
+    for spool in _joined.copy():
+        if spool.is_needed:
             return spool.read(name, length, fetch)
     return fetch()

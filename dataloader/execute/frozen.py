@@ -148,7 +148,7 @@ class FrozenPipeline:
         if not (groups := _remote_groups(self.spec)):
             return None
         memory = map_file(self.fd, mmap.MAP_SHARED)[slice(*self._contents.spool)]
-        return Spool(memory, self.spec.layouts[0].count, min(groups))
+        return Spool(memory, self.spec.layouts[0].count, min(groups), self.settings.task_timeout)
 
 
 def _remote_groups(spec: Spec) -> list[int]:

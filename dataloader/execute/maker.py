@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -52,6 +53,8 @@ class PipelineMaker(Maker):
         super().__init__(spec := frozen.spec)
         self._frozen = frozen  # its file stays open for as long as this lives
         self._spool = frozen.spool()
+        # A store's event loop keeps a copy of the context, which must not keep this memory alive.
+        self._listener = partial(PipelineMaker._hear, weakref.proxy(self))
         verbs: Pipeline
         verbs, owned = frozen.load("verbs")
         # A stream loads a fresh copy for each shard. These do their imports before any fork.
@@ -110,11 +113,12 @@ class PipelineMaker(Maker):
     def start(self) -> None:
         if self._spool:
             self._spool.join()
+            weakref.finalize(self, self._spool.leave)
 
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)
         self._witness.watch = super().begin_task()
-        listener.set(self._hear)
+        listener.set(self._listener)
         return self.watch
 
     def _hear(self, kind: NoticeKind, text: str) -> None:

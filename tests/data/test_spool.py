@@ -1,5 +1,6 @@
 """The ring of downloads that a host's workers share."""
 
+import math
 import mmap
 import os
 import signal
@@ -12,9 +13,14 @@ from dataloader.data import spool
 from dataloader.data.spool import Spool
 
 
+def spool_of(lanes, task_timeout=math.inf):
+    return Spool(memoryview(mmap.mmap(-1, Spool.size(100))), lanes, 1, task_timeout)
+
+
 @pytest.fixture
-def ring():
-    return Spool(memoryview(mmap.mmap(-1, Spool.size(100))), lanes=2, groups=1)
+def ring(monkeypatch):
+    monkeypatch.setattr(spool, "PATIENCE", math.inf)
+    return spool_of(lanes=2)
 
 
 def test_an_answer_is_fetched_again_only_once_it_is_overwritten(ring):
@@ -49,8 +55,7 @@ def test_readers_wait_for_the_one_that_is_fetching(ring, monkeypatch):
         assert ring.read("a", 1, lambda: b"2") == first.result() == b"1"
 
 
-def test_a_failure_leaves_no_claim(ring, monkeypatch):
-    monkeypatch.setattr(spool, "PATIENCE", float("inf"))
+def test_a_failure_leaves_no_claim(ring):
     with pytest.raises(ZeroDivisionError):
         ring.read("a", 1, lambda: 1 / 0)
     assert ring.read("a", 1, lambda: b"1") == b"1"
@@ -58,10 +63,11 @@ def test_a_failure_leaves_no_claim(ring, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(
-    ("fate", "patience"), [(signal.SIGKILL, float("inf")), (signal.SIGSTOP, 0)]
+    ("fate", "task_timeout"), [(signal.SIGKILL, math.inf), (signal.SIGSTOP, 0)]
 )
-def test_a_dead_or_frozen_fetcher_is_not_waited_for(ring, monkeypatch, fate, patience):
-    monkeypatch.setattr(spool, "PATIENCE", patience)
+def test_a_dead_or_frozen_fetcher_is_not_waited_for(monkeypatch, fate, task_timeout):
+    monkeypatch.setattr(spool, "PATIENCE", math.inf)
+    ring = spool_of(2, task_timeout)
     if not (pid := os.fork()):
         ring.read("a", 1, lambda: os.kill(os.getpid(), fate))
     os.waitpid(pid, os.WUNTRACED)
@@ -72,8 +78,9 @@ def test_a_dead_or_frozen_fetcher_is_not_waited_for(ring, monkeypatch, fate, pat
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_it_is_used_once_there_are_more_workers_than_groups():
-    ring = Spool(memoryview(mmap.mmap(-1, Spool.size(100))), lanes=1, groups=1)
+def test_it_is_used_once_there_are_more_workers_than_groups(monkeypatch):
+    monkeypatch.setattr(spool, "_joined", [])
+    ring = spool_of(lanes=1)
     ring.join()
     assert [spool.shared("a", 1, data.encode) for data in "12"] == [b"1", b"2"]
     if not (pid := os.fork()):
@@ -81,5 +88,5 @@ def test_it_is_used_once_there_are_more_workers_than_groups():
         os._exit(0)
     os.waitpid(pid, 0)
     assert [spool.shared("a", 1, data.encode) for data in "34"] == [b"3", b"3"]
-    del ring
+    ring.leave()
     assert spool.shared("a", 1, "5".encode) == b"5"

@@ -66,6 +66,8 @@ class Object:
     def read(self, start: int, stop: int) -> bytes:
         if self._cache:
             return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
+        if not self.stat.version:  # a change would go unnoticed, so nothing is kept
+            return self._fetch_exactly(start, stop)
         name = f"{self._dataset} {self._key} {stop}"
         return spool.shared(name, stop - start, partial(self._fetch_exactly, start, stop))
 
