@@ -25,13 +25,13 @@ from typing import Any
 from dataloader.data.batch import Fields
 from dataloader.data.blame import skippable
 from dataloader.errors import DataError
-from dataloader.sources.tars import END, KEY, METADATA, Archive, name_of
+from dataloader.sources.tars import END, KEY, METADATA, Archive, Name, name_of
 
 AHEAD = 8  # samples that must look usual before the held ones are served
 MOST_SAMPLES, MOST_BYTES = 32, 16 << 20  # held by each of the hundred or so shards that may be open
 MOST_UNPACKED = 256 << 20  # bytes of a compressed local file that is unpacked only for its names
 LOCAL_TAIL = 16 << 20  # the last bytes of a local shard, in which every header is looked at
-REMOTE_TAILS = 32 << 10, 256 << 10, 2 << 20  # those in which a remote one's last is looked for
+REMOTE_TAILS = 32 << 10, 256 << 10, 2 << 20  # those in which a remote one's last sample is sought
 TAIL_SHARE = 8  # a remote tail is fetched only from a shard so many times as large
 _SAMPLE_BYTES = 300  # beside its contents
 Item = tuple[Fields, Any]  # a sample, and the place after it
@@ -75,12 +75,8 @@ class InOrder:
                 raise self._damage
 
     def _hold(self, item: Item | None) -> list[Item]:
-        """Read on until `AHEAD` samples in a row have every field, or too much is held."""
-        # A shard that cannot be gone back to, nor entered at its end, is judged by what is held.
-        blind = self._is_far() and (self._archive.packed or self._file.size() <= MOST_BYTES)
-        most = math.inf if blind and self._at_start else MOST_SAMPLES
-        has_no_tail = self._file.is_remote and self._file.size() < REMOTE_TAILS[0] * TAIL_SHARE
-        enough = math.inf if has_no_tail and self._at_start else AHEAD
+        """Read on until enough samples in a row have every field, or too much is held."""
+        most_usual, most = self._limits()
         held, nbytes, usual = [], 0, 0
         while item:
             held.append(item)
@@ -90,13 +86,25 @@ class InOrder:
             self._in_any.update(sample)
             self._in_all = [name for name in self._in_all or sample if name in sample]
             nbytes += _SAMPLE_BYTES + sum(map(len, sample.values()))
-            if usual >= enough or len(held) >= most or (nbytes > MOST_BYTES and len(held) > 1):
+            if usual >= most_usual or len(held) >= most or (nbytes > MOST_BYTES and len(held) > 1):
                 break
             try:
                 item = next(self._items, None)
             except DataError as error:  # what lies before damage is served before that is told
                 self._damage, item = error, None
         return held
+
+    def _limits(self) -> tuple[float, float]:
+        """How many usual samples in a row are enough, and how many may be held in all.
+
+        A far shard whose end cannot be looked at, or not cheaply, is judged by more of its start.
+        """
+        if self._at_start and self._is_far():
+            if self._file.size() < REMOTE_TAILS[0] * TAIL_SHARE:
+                return math.inf, math.inf
+            if self._archive.packed or self._file.size() <= MOST_BYTES:
+                return AHEAD, math.inf
+        return AHEAD, MOST_SAMPLES
 
     def _is_far(self) -> bool:
         return self._file.is_remote or (self._archive.packed and self._file.size() > MOST_UNPACKED)
@@ -108,19 +116,26 @@ class InOrder:
             return True
         if not self._at_start:
             return False
-        if last := self._last_extensions():
-            return not self._in_any.issuperset(last)
+        if self._file.is_remote:
+            return self._ends_with_half(in_all)
+        if last := self._last_names(LOCAL_TAIL):
+            return any(name.extension not in self._in_any for name in last)
         return len(self._in_any) == 2 and not self._is_far()
 
-    def _last_extensions(self) -> list[str]:
-        is_remote = self._file.is_remote
-        tails = [tail for tail in REMOTE_TAILS if tail * TAIL_SHARE <= self._file.size()]
-        for tail in tails if is_remote else [LOCAL_TAIL]:
-            paths = filterfalse(METADATA.match, self._archive.last_paths(tail))
-            if found := [name.extension for name in map(name_of, paths) if name and name.extension]:
-                # A rare, optional member must not cost a good shard a second download.
-                return found[-1:] if is_remote else found
-        return []
+    def _ends_with_half(self, in_all: set[str]) -> bool:
+        """Whether the last sample has none of those. A rare member beside one is no sign."""
+        for tail in REMOTE_TAILS:
+            if tail * TAIL_SHARE > self._file.size():
+                break
+            names = self._last_names(tail)
+            for name in reversed(names):
+                if name.key != names[-1].key or name.extension in in_all:
+                    return name.key != names[-1].key
+        return False
+
+    def _last_names(self, nbytes: int) -> list[Name]:
+        paths = filterfalse(METADATA.match, self._archive.last_paths(nbytes))
+        return [name for name in map(name_of, paths) if name and name.extension]
 
     def _all_names(self) -> Iterator[Fields]:
         try:

@@ -35,6 +35,7 @@ GOOD = {
     "images alone": IMAGES,
     "optional labels": [name for at, name in enumerate(GROUPED) if at % 6 != 1],
     "one late label": [*GROUPED[:199:2], *GROUPED[199:201], *IMAGES[101:]],
+    "a rare member at the end": [*GROUPED, f"{COUNT - 1}.txt"],
     "keys that come again": GROUPED[:4] * 2 + IMAGES,
 }
 
