@@ -142,7 +142,9 @@ class CSV(TextTable):
                 self._read_header(chunk, start)
         body, nulls = self._body(chunk), set()
         changed = self._dialects[file].delimiter != before.delimiter
-        if b'"' in chunk.data and (changed or self._stops_quoting(body)):
+        if b'"' in chunk.data and (
+            changed or self._starts_escaping(body) or self._stops_quoting(body)
+        ):
             return None  # its records may end elsewhere
         block = self._cells(body)
         for name, cells in zip(self._dialects[file].header, block.columns, strict=True):
@@ -166,7 +168,7 @@ class CSV(TextTable):
 
     def _read_header(self, chunk: Chunk, start: int) -> None:
         mark = find_delimiter(chunk.data, start, self._delimiters, len(self._names))
-        dialect = Dialect(mark, self._dialects[chunk.file].quoting, self._names)
+        dialect = self._dialects[chunk.file]._replace(delimiter=mark, header=self._names)
         if not self._names:
             line = dialect.first_record(chunk.data[start:]).decode()
             if re.match(_NO_HEADER, line, re.I):
@@ -186,9 +188,23 @@ class CSV(TextTable):
         if twice := [name for name in wanted if counts[name] > 1]:
             raise ValueError(f"the header has {twice[0]!r} twice. Give names=, and skip_rows=1")
         if odd := sorted(({*names} ^ {*self._guesses}) & {*wanted}):
-            raise ValueError(f"it differs from {self._file(0)} in {odd}. Pick others with columns=")
+            advice = "Pick others with columns=, or if the files have no header, give names="
+            raise ValueError(f"it differs from {self._file(0)} in {odd}. {advice}")
         last = self._dialects[chunk.file - 1]
         self._dialects[chunk.file] = last if last == dialect else dialect  # workers get one copy
+
+    def _starts_escaping(self, body: Chunk) -> bool:
+        """Whether the file turns out to have Spark's quotes."""
+        dialect = self._dialects[body.file]
+        if dialect.escaped or dialect.quoting is False or b'\\"' not in body.data:
+            return False
+        escaped = dialect._replace(quoting=True, escaped=True)
+        records = body.data[: escaped.end(body.data + b"\n")]  # the chunk may end inside a cell
+        if b'\\"' not in records or dialect.fits(body.data) or not escaped.fits(records):
+            return False
+        self._dialects[body.file] = escaped
+        self._correct("it took a backslash before a quote for text")
+        return True
 
     def _stops_quoting(self, body: Chunk) -> bool:
         """Refuses a chunk with bad quotes, unless the file turns out to use no quoting."""
@@ -229,10 +245,11 @@ class CSV(TextTable):
             block, row = dialect.cells(body.data)
         if row:
             at = (m.start() for m in dialect.rows(body.data) if m[0].decode() == row.text)
+            quotes = f". {_QUOTING}" * (dialect.quoting is not False)
             raise ConfigError(
                 f"{self._line(body, next(at, 0))}: expected {block.num_columns} columns, got "
                 f"{row.actual_columns}, in {row.text[:80]!r}. It may be cut off, a cell may lack "
-                f"quotes, or delimiter={dialect.delimiter!r} may be wrong. {_TITLE}. {_QUOTING}"
+                f"quotes, or delimiter={dialect.delimiter!r} may be wrong. {_TITLE}{quotes}"
             )
         filled = (
             pc.match_substring_regex(cells, r"\S").fill_null(False) for cells in block.columns

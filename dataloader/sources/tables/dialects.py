@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from dataloader.sources.tables.columns import arrow
 
 SNIFFED_BYTES, SNIFFED_LINES = 1 << 17, 50
-_QUOTED, _QUOTED_IN_LINE = rb'"(?:[^"]++|"")*+"', rb'"(?:[^"\r\n]++|"")*+"'
 
 
 class Doubt(NamedTuple):
@@ -30,11 +29,17 @@ class Dialect(NamedTuple):
     quoting: bool | None  # None while no quote has raised a doubt
     header: tuple[str, ...] = ()
     spaced: bool = False  # a space follows each delimiter, as the header shows
+    escaped: bool = False  # quoted cells have \" and \\ in them, as Spark writes them
 
-    def _record(self, quoted: bytes = _QUOTED) -> bytes:
+    def _quoted(self, barred: bytes = b"") -> bytes:
+        """The pattern of a quoted cell that has none of the `barred` bytes."""
+        return (rb'"(?:[^"\\%s]++|\\.)*+"' if self.escaped else rb'"(?:[^"%s]++|"")*+"') % barred
+
+    def _record(self, quoted: bytes = b"") -> bytes:
         """A record's pattern. A quote is special only at the start of a cell, as for pyarrow."""
         if self.quoting is False:
             return rb"[^\r\n]*+"
+        quoted = quoted or self._quoted()
         return rb'(?:[^"\r\n]++|(?<=[^\x%02x\r\n])"|%s)*+' % (ord(self.delimiter), quoted)
 
     def first_record(self, data: bytes) -> bytes:
@@ -57,7 +62,8 @@ class Dialect(NamedTuple):
         names = [name.strip() for name in next(csv.reader([line], delimiter=mark, quoting=style))]
         if not names[0] and len(names) > 1 and all(names[1:]):
             names[0] = "index"  # as pandas and R write it
-        return Dialect(mark, quoting, tuple(names), line.count(mark) == line.count(f"{mark} ") > 0)
+        spaced = line.count(mark) == line.count(f"{mark} ") > 0
+        return self._replace(quoting=quoting, header=tuple(names), spaced=spaced)
 
     def doubt(self, data: bytes, lenient: bool) -> Doubt | None:
         """If `lenient`, a cell may go on after its closing quote."""
@@ -67,15 +73,20 @@ class Dialect(NamedTuple):
             record = self._record(quoted + then)
             return _matched(rb"%s(?:[\r\n]%s)*+" % (record, record), data)
 
-        if (first := first_unlike(_QUOTED_IN_LINE)) == len(data):
+        if (first := first_unlike(self._quoted(rb"\r\n"))) == len(data):
             return None
-        lines = len(data[first:][: _matched(_QUOTED, data[first:]) or None].splitlines())
-        if (broken := first_unlike(_QUOTED)) == len(data):
+        lines = len(data[first:][: _matched(self._quoted(), data[first:]) or None].splitlines())
+        if (broken := first_unlike(self._quoted())) == len(data):
             return Doubt(first, None, lines, False, False)
-        unclosed = not re.match(_QUOTED, data[broken:])
+        unclosed = not re.match(self._quoted(), data[broken:])
         line_goes_on = data[-1] in b"\r\n" and self.delimiter.encode() in data[broken:]
         cut_off = unclosed and first == broken and not line_goes_on
         return Doubt(first, broken, lines, unclosed, cut_off)
+
+    def fits(self, data: bytes) -> bool:
+        """Whether every quote is well formed, and every row has the header's width."""
+        doubt = self.doubt(data, lenient=False)
+        return not (doubt and doubt.broken is not None) and not self.cells(data)[1]
 
     def cells(self, data: bytes) -> tuple[Any, Any]:
         """A table of text, and pyarrow's account of the first row of another width, if any."""
@@ -86,6 +97,9 @@ class Dialect(NamedTuple):
                 refused.append(row)
             return "skip"
 
+        if self.escaped:  # pyarrow's escape_char would apply outside quotes too
+            cell = rb"(?<![^\x%02x\r\n])%s" % (ord(self.delimiter), self._quoted())
+            data = re.sub(cell, _doubled, data)
         numbers = [str(number) for number in range(len(self.header))]
         table = reader.read_csv(
             pa.BufferReader(data + b"\n"),
@@ -106,6 +120,10 @@ class Dialect(NamedTuple):
         return table, next(iter(refused), None)
 
 
+def _doubled(cell: re.Match[bytes]) -> bytes:
+    return re.sub(rb'\\(["\\])', lambda pair: pair[1].replace(b'"', b'""'), cell[0])
+
+
 def header_start(data: bytes, skip_rows: int, has_header: bool) -> int:
     """After a file's title, Excel's `sep=` line and empty rows."""
     lines = min(skip_rows, len(data))
@@ -120,7 +138,8 @@ def find_delimiter(data: bytes, start: int, choices: str, width: int) -> str:
         stated := re.match(rb'(?:\xef\xbb\xbf)?"?sep=([^"\r\n])"?[\r\n]', data)
     ):
         return stated[1].decode()
-    text = re.sub(rb"(?<![^,;\t|\r\n])" + _QUOTED, b"_", data[start : start + SNIFFED_BYTES])
+    cell = rb"(?<![^,;\t|\r\n])" + Dialect(choices[0], quoting=True)._quoted()
+    text = re.sub(cell, b"_", data[start : start + SNIFFED_BYTES])
     lines = [*filter(None, text.splitlines())][:SNIFFED_LINES]
 
     def fit(mark: str) -> tuple[int, bool, int]:
