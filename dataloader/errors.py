@@ -80,7 +80,7 @@ def redacted(text: str) -> str:
     # A password may have a slash in it, and a port is no password.
     text = re.sub(r"://(?:[^/\s:]*:(?!\d+/)(?:(?!://)\S)*|[^/\s]*)@", "://***@", text)
     # A query may have spaces in it, and a wildcard is no query.
-    return re.sub(r"(://[^?]*?\?)(?![*?]*[./])(?:.*&)?\S+", r"\1***", text)
+    return re.sub(r"(://[^?]*?\?)(?![*?]*[./])(?:.*&(?=[\w-]+=))?\S+", r"\1***", text)
 
 
 def require(module: str, extra: str) -> Any:

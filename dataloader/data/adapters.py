@@ -1,6 +1,5 @@
 """Datasets that stand for another, and what is asked of the one underneath."""
 
-from collections.abc import Iterable
 from typing import Any
 
 
@@ -28,11 +27,6 @@ def viewed(source: Any) -> Any:
 def corrections_of(source: Any) -> tuple[str, ...]:
     """Why a built-in reader gives other samples than it did when states had version 1."""
     return tuple(getattr(origin(source), "_corrections", ()))
-
-
-def file_order_of(sources: Iterable[Any]) -> str:
-    """How their lists of files are arranged. It is empty if all are sorted."""
-    return " ".join(getattr(origin(each), "_file_order", "") for each in sources).rstrip()
 
 
 def fingerprint_of(part: Any) -> str | None:

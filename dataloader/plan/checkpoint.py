@@ -99,7 +99,8 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
             raise ConfigError(
                 "the files are listed in another order than when this state was saved, so samples "
                 "would be repeated and lost. Give the list as it was; glob.glob() and os.listdir() "
-                "keep no order, unless they are sorted()"
+                "keep no order, unless they are sorted(). If files were only renamed or moved, and "
+                "so sort otherwise, the position is still right"
             )
     except ConfigError as error:
         if strict:

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from dataloader.data.adapters import corrections_of, file_order_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, fingerprint_of, origin
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap
+from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.streams import Strata, is_built_in
 from dataloader.data.weights import Schedule
@@ -94,7 +95,7 @@ def describe(
     if repeat and spec.size == 0:
         raise ConfigError(f"repeat=True needs at least one sample, but {name} has none")
     weights = _weights(pipeline)
-    order = file_order_of(leaf.source for leaf in pipeline.leaves())
+    order = FileOrder.joined(leaf.source for leaf in pipeline.leaves()).checksum
     whole_ = signature(pipeline, spec.identity, spec.batch_size, weights, order)
     return pipeline, msgspec.structs.replace(
         spec, weights=weights, file_order=order, signature=whole_
@@ -225,6 +226,7 @@ def _told(source: Any, reading: Reading) -> str:
     facts = {
         "fingerprint": fingerprint_of(source),
         "bytes": isinstance(source, Strata) and source.contents(),
+        "remote": reading.strata and reading.remote,  # its parts are others then
     }
     numbers = ("size", "shuffled", "block", "window", "shards", "groups", "mixed", "nbytes")
     facts |= {name: getattr(reading, name) for name in numbers}

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import fields
-from dataloader.data.adapters import corrections_of, file_order_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, fingerprint_of, origin
 from dataloader.data.batch import Indices
 from dataloader.data.columns import offsets_of
 from dataloader.data.dataset import Dataset, RandomDataset, is_stream, wrap
 from dataloader.data.fields import Samples
+from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import ByPart, Stage, is_rowwise
 from dataloader.data.streams import (
@@ -141,7 +142,7 @@ class ConcatStream(Joining):
         self._built_in = all(map(_is_quick, parts))
         self.shards, self._skips = int(self._starts[-1]), all(map(can_skip, streams))
         self._corrections = [why for stream in streams for why in corrections_of(stream)]
-        self._file_order = file_order_of(streams)
+        self._file_order = FileOrder.joined(streams, ranked=True)
         sizes = [stream_sizes(stream)[1] for stream in streams]
         self._sizes = None if any(each is None for each in sizes) else np.concatenate(sizes)
         decoders = tuple(stream._decoder if is_encoded(stream) else None for stream in streams)

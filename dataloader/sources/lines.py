@@ -271,7 +271,7 @@ class LineStrata(Strata, EncodedStream):
         self.shards = count
 
     def contents(self) -> int:
-        return -self._total if self._remote else self._total  # its blocks are others then
+        return self._total
 
     def _read_records(self, shard: int, place: Any) -> Iterator[tuple[Any, Any]]:
         pieces: Iterator[Iterator[Any]] = self._pieces(shard, *place or (0, 0))

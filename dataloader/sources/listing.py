@@ -4,7 +4,6 @@ import glob
 import logging
 import os
 import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +34,8 @@ _METADATA = re.compile(
     re.I,
 )
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log|\.hoodie|metadata/[^/]*\.metadata\.json)(/|$)")
+# Folders that Spark fills with files like its data. A pattern with ** reaches into them.
+_WORKING = re.compile(r"/(_temporary|_delta_log|_spark_metadata|\.spark-staging[^/]*)/")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 
 
@@ -57,7 +58,10 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
         found = dict(Location(pattern, options).matches() if is_url(pattern) else _local(pattern))
         if not (names := sorted(name for name, below in found.items() if not _is_hidden(below))):
             where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
-            raise ConfigError(f"no file matches {redacted(pattern)!r}{where}; check the path")
+            advice = "check the path"
+            if pattern.startswith("http") and "*" in pattern:
+                advice += ". Few web servers list their files; name them with braces, as {00..99}"
+            raise ConfigError(f"no file matches {redacted(pattern)!r}{where}; {advice}")
         # If none looks like data, the reader is the one to say what is wrong with them.
         kept = {name for name in names if _is_data(name, suffixes)} or set(names)
         if doubt := _doubt(kept, found.values()):
@@ -74,12 +78,6 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     result.passed_over = [name for names in others for name in names]
     _tell(result.passed_over, suffixes)
     return result
-
-
-def order_of(paths: Sequence[str]) -> str:
-    """How they are arranged, for a checkpoint; "" if sorted. Moving them all changes nothing."""
-    ranks = sorted(range(len(paths)), key=paths.__getitem__)
-    return "" if ranks == sorted(ranks) else f"{zlib.crc32(repr(ranks).encode()):08x}"
 
 
 def _doubt(data: Collection[str], inside: Iterable[str]) -> str:
@@ -141,7 +139,7 @@ def _is_hidden(below: str) -> bool:
 
 def _is_data(path: str, suffixes: Collection[str]) -> bool:
     name, suffix = name_of(path), suffix_of(path)
-    if _BY_TOOLS.fullmatch(name) or _METADATA.fullmatch(name):
+    if _BY_TOOLS.fullmatch(name) or _METADATA.fullmatch(name) or _WORKING.search(path):
         return False
     return suffix in suffixes or not (_FORMATS.fullmatch(suffix) or _is_hidden(name))
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from dataloader.data.file_order import FileOrder
 from dataloader.errors import ConfigError, redacted
 from dataloader.sources.files import Paths, is_url
-from dataloader.sources.listing import order_of
 from dataloader.sources.storage import Storage
 
 MAX_OPEN = 128  # each map holds a descriptor, and macOS allows a process 256
@@ -32,7 +32,7 @@ class Mapped:
         found, named = Storage().find(paths, suffixes), set(listed(paths))
         # If none looks like data, the reader is the one to say what is wrong with them.
         self.paths = [path for path in found if path in named or is_data(path)] or list(found)
-        self.order = order_of(self.paths)
+        self.order = FileOrder.of(self.paths)
         self.passed_over = sorted({*found.passed_over, *found} - {*self.paths})
         self.sizes = [_size(path) for path in self.paths]
         self._maps: dict[int, mmap.mmap] = {}

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import context, copies, fields, joining, stages
-from dataloader.data.adapters import corrections_of, file_order_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, fingerprint_of, origin
 from dataloader.data.batch import Indices
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap, wrap
 from dataloader.data.fields import Samples
+from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.registry import create
 from dataloader.data.weights import Schedule, Weights
@@ -138,7 +139,7 @@ class Combined(RandomDataset):
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
         self._corrections = [why for source in sources for why in corrections_of(source.dataset)]
-        self._file_order = file_order_of(source.dataset for source in sources)
+        self._file_order = FileOrder.joined((source.dataset for source in sources), ranked=True)
 
     def open(self) -> None:
         for source in self._sources:
@@ -170,7 +171,7 @@ class Mix(Combined):
         self.schedule, self._shuffle, self._source_field = schedule, shuffle, source_field
         self._turns = [turns for turns in schedule.pattern(0).turns if turns]
         # Those that join later may be added on a resume.
-        self._file_order = file_order_of(each.dataset for each in sources[: len(self._turns)])
+        self._file_order = FileOrder.joined(each.dataset for each in sources[: len(self._turns)])
         self._size = size or max(map(self._used_up, range(len(self._turns))))
         self._before = np.zeros((len(schedule.starts), len(sources)), np.int64)  # turns, by step
         for step, (start, stop) in enumerate(pairwise(schedule.starts)):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.data.file_order import FileOrder
 from dataloader.data.streams import EncodedStream, is_built_in
 from dataloader.sources.files import File, Paths, is_url
-from dataloader.sources.listing import order_of
 from dataloader.sources.storage import Storage
 
 
@@ -18,7 +18,7 @@ class Files(EncodedStream):
     def __init__(self, paths: Paths, storage: Storage, suffixes: Collection[str]) -> None:
         self._storage = storage
         found = self._storage.find(paths, suffixes)
-        self.paths, self._file_order = list(found), order_of(found)
+        self.paths, self._file_order = list(found), FileOrder.of(found)
         self.shards, self._remote = len(found), any(map(is_url, found))
         self.cheap_to_keep_open = self._file(0).codec in (None, "gzip")  # others take megabytes
 

@@ -98,6 +98,8 @@ def tokens(paths):
             lambda paths: mix({"a": JSONL(paths), "b": JSONL(paths[:1])}, {"a": 1, "b": 1}),
             '{"a": 1}',
         ),
+        (lambda paths: concat([JSONL(path) for path in paths]), '{"a": 1}'),
+        (lambda paths: concat([tokens(path) for path in paths]), "123"),
         (lambda paths: mix({"a": tokens(paths).take(5)}, {"a": 1}), "123"),
     ],
 )

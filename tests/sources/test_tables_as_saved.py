@@ -214,17 +214,37 @@ def test_sparks_folder(file, tmp_path, kind, content):
 @pytest.mark.parametrize(
     ("kind", "content"), [(CSV, "n,day\n1,7\n"), (JSONL, '{"n": 1, "day": 7}')]
 )
-def test_a_partitioned_folder(tmp_path, kind, content):
+def test_a_partitioned_folder(tmp_path, kind, content, caplog):
     for folder in "zip=007/day=1/run=a", "zip=__HIVE_DEFAULT_PARTITION__/day=2":
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "part-0.txt").write_text(content)
-    assert columns(kind(tmp_path)) == {"n": [1, 1], "day": [7, 7], "zip": [7, None]}
+    assert columns(kind(tmp_path)) == {"n": [1, 1], "day": [7, 7]}
+    assert "'zip=' give a column only if" in caplog.text
+    resume_as_version_1(kind(tmp_path))
+    expected = {"day": [7, 7], "zip": [7, None], "run": ["a", None]}
+    assert columns(kind(tmp_path, columns=list(expected), types={"day": "int8"})) == expected
     assert columns(kind(tmp_path, columns=["zip"], types={"zip": str})) == {"zip": ["007", None]}
-    (shuffled,) = batches(kind(tmp_path, fill={"zip": -1}), 2, shuffle=True)
-    assert sorted(shuffled["zip"]) == [-1, 7]
-    resume_as_version_1(kind(tmp_path, columns=["n", "day"]))
-    with pytest.raises(dl.Error, match="no column from the folders named zip="):
-        resume_as_version_1(kind(tmp_path))
+    data = kind(tmp_path, types={"zip": "int8"}, fill={"zip": -1})
+    assert sorted(batches(data, 2, shuffle=True)[0]["zip"]) == [-1, 7]
+
+
+def test_a_pattern_leaves_out_what_spark_had_not_finished(tmp_path):
+    for folder in "k=1", "_temporary/0/k=1":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "part-0.json").write_text('{"n": 1}')
+    assert columns(JSONL(f"{tmp_path}/**/*.json")) == {"n": [1]}
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("text", ['He said "hi" to me', 'He said "hi",\tok', '5"', 'C:\\"\n\\'])
+def test_quotes_that_spark_has_escaped(file, delimiter, text):
+    texts = [*FILLER, "C:\\plain", text, *FILLER, text]
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    cells = [f'"{escaped}"' if each == text else each for each in texts]
+    data = CSV(file("".join(f"1{delimiter}{cell}\n" for cell in cells)), names=["n", "text"])
+    assert columns(data)["text"] == texts
+    with pytest.raises(dl.Error, match="backslash"):
+        resume_as_version_1(data)
 
 
 def resume_as_version_1(data):

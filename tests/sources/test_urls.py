@@ -385,6 +385,7 @@ def test_a_table_can_be_read_after_a_fork_and_a_stalled_request_does_not_hold_up
         ("s3://key:se/cret@b/x failed", "s3://***@b/x failed"),
         ("http://h:80/a@b/?.csv", "http://h:80/a@b/?.csv"),
         ("https://h/a?name=my file&sig=secret", "https://h/a?***"),
+        ("in http://h/a?sig=secret the member a&b.jpg", "in http://h/a?*** the member a&b.jpg"),
         ("zip://a::https://token@h/z?secret", "zip://a::https://***@h/z?***"),
     ],
 )

@@ -97,7 +97,8 @@ class Hive(Table):
                 )
         for key in folders[0]:
             values = self._add_key(key, text := [each[key] for each in folders])
-            if values.type == "string" and typed(text, None).cast("string") != values:
+            as_guessed = typed(text, None).cast("string")  # 007 becomes 7
+            if values.type == "string" and values != as_guessed:
                 self._correct(f"the partition {key!r} keeps its leading zeros")
             yield key, values
 

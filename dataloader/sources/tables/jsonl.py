@@ -118,14 +118,17 @@ class JSONL(TextTable):
             paths, lines.JSON_SUFFIXES, storage, columns, dict(given) | raw or types, fill
         )
         rule, self._late, self._rule.marshalled = self._rule, False, raw
-        self._shapes = {name: Shape() for name in self._types if name not in self._folders(0)}
+        self._shapes = {name: Shape() for name in self._types}
+        self._unseen = set(self._types)
         sizes, suspects = self._survey()
+        for name in self._unseen.intersection(chain(*map(self._folders, range(len(self._paths))))):
+            del self._shapes[name]  # its folders give it
         kinds = {n: self._stored(s.kind(n, rule), n) for n, s in self._shapes.items()}
         rule.fill = {
             n: marshal.dumps(v) if n in rule.marshalled else v for n, v in rule.fill.items()
         }
         self._settle(pa.schema(kinds), sizes, suspects)
-        del self._shapes, self._late
+        del self._shapes, self._late, self._unseen
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if cls is not JSONL or flag("scan", options.pop("scan", True)):
@@ -171,7 +174,8 @@ class JSONL(TextTable):
 
     def _learn(self, chunk: Chunk) -> tuple[int, set[str]]:
         rows, nulls = self._objects(chunk), set()
-        for name in self._shapes | dict.fromkeys(chain(*rows)):
+        self._unseen.difference_update(keys := dict.fromkeys(chain(*rows)))
+        for name in self._shapes | keys:
             self._shapes.setdefault(name, Shape(self._late))
             try:
                 nulls |= self._learn_key(rows, name) if name in (self._wanted or [name]) else set()

@@ -132,9 +132,6 @@ class TableStrata(Strata):
         self._following: Any = None  # another for the next block, if that is being fetched
         self._left = 0
 
-    def contents(self) -> int | None:
-        return len(self._starts) - 1 if self._remote else None
-
     def shard_size(self, shard: int) -> int:
         return self._edge(shard + 1) - self._edge(shard)
 

@@ -5,6 +5,7 @@ import sys
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,17 +59,18 @@ class TextTable(Table):
         return [rows for _, rows, _ in shards], [nulls for _, _, nulls in shards]
 
     def _settle(self, found: Any, sizes: list[int], suspects: Sequence[Collection[str]]) -> None:
-        """Spark leaves a column out of the files that it partitions by it, so it is put back."""
+        """Spark leaves a column out of the files that it partitions by it. It can be put back."""
         folders = [self._folders(file) for file in range(len(self._paths))]
-        for key in folders[0]:
-            if key not in found.names and all(key in each for each in folders):
-                values = self._add_key(key, [each[key] for each in folders])
+        for key in dict.fromkeys(key for key in chain(*folders) if key not in found.names):
+            if key in (*self._types, *(self._wanted or ())):
+                values = self._add_key(key, [each.get(key) for each in folders])
                 found = found.append(arrow().field(key, values.type))
                 if values.null_count and has_no_null(values.type):
                     self._rule.widened.add(key)
-                if key in (self._wanted or [key]):
-                    self._correct(f"it took no column from the folders named {key}=")
-        super()._settle(found, sizes, suspects)
+            elif not self._wanted:  # programs may count on the columns that the files have
+                text = "the folders named %r give a column only if columns= or types= names it"
+                log.warning(text, f"{key}=")
+        super()._settle(found, sizes, [{*names} - self._keys.keys() for names in suspects])
 
     def _cut(self, number: int) -> list[Any]:
         """A file's shards: for each its span (file, start, stop, line), its rows and its nulls."""

@@ -12,11 +12,11 @@ from dataloader.data import background
 from dataloader.data.batch import Fields
 from dataloader.data.columns import part, with_blocks
 from dataloader.data.failure import printable
+from dataloader.data.file_order import FileOrder
 from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest, redacted
 from dataloader.sources.files import File, Paths, is_url
-from dataloader.sources.listing import order_of
 from dataloader.sources.storage import Storage
 from dataloader.sources.tables import partitions
 from dataloader.sources.tables.columns import Rule, arrow, has_no_null, leaves
@@ -54,7 +54,7 @@ class Table(PackedStream):
         self._types = {name: _type(name, kind) for name, kind in (types or {}).items()}
         self._rule = Rule(dict(fill or {}))
         self._paths = np.array([os.fsencode(path) for path in paths])  # workers share an array
-        self._file_order, self._depth = order_of(paths), partitions.depth_of(root)
+        self._file_order, self._depth = FileOrder.of(paths), partitions.depth_of(root)
         self._keys: dict[str, Any] = {}  # the types of the columns that folders give
         self._storage, self._remote = storage, any(map(is_url, paths))
         self._corrections = [f"it took {redacted(p)!r} for data" for p in paths.passed_over[:1]]
@@ -82,11 +82,11 @@ class Table(PackedStream):
         return array
 
     def _key_columns(self, file: int, names: Iterable[str], rows: int) -> dict[str, Any]:
-        keys = [name for name in names if name in self._keys]
-        folders = self._folders(file) if keys else {}
-        return {
-            k: arrow().repeat(partitions.typed([folders[k]], self._keys[k])[0], rows) for k in keys
-        }
+        columns = {}
+        for key in filter(self._keys.__contains__, names):
+            (value,) = partitions.typed([self._folders(file).get(key)], self._keys[key])
+            columns[key] = arrow().repeat(value, rows)
+        return columns
 
     def _correct(self, why: str) -> None:
         """Note why states of version 1 counted other samples."""
