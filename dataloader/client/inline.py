@@ -1,6 +1,7 @@
 """Making batches in the trainer's own thread, for `workers=0`."""
 
 import time
+import weakref
 from collections import deque
 from functools import partial
 
@@ -32,6 +33,7 @@ class InlineFeed:
         self._spec, self._sampling = frozen.spec, frozen.load("sampling")
         self._plan = plan_for(frozen.spec, lambda: self._sampling[0])
         self._maker = PipelineMaker(frozen)
+        weakref.finalize(self, self._maker.stop)
         self._maker.start()
         self.clock, self._metrics = Clock(), Metrics()
         self.notices: deque[Notice] = deque()

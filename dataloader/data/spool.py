@@ -14,7 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-import psutil
 
 MOST_BYTES = 512 << 20  # twice what a worker reads ahead
 PATIENCE, POLL = 30.0, 0.005  # seconds for another worker's download; that worker may be frozen
@@ -76,7 +75,7 @@ class Spool:
             if not pid:
                 data = bytes(self._ring[start : start + length])
                 return data if _checksum(tag, data) == checksum else b""
-            if time.monotonic() > since + self._patience or not psutil.pid_exists(pid):
+            if time.monotonic() > since + self._patience or not _is_alive(pid):
                 return b""
             time.sleep(POLL)
 
@@ -87,6 +86,14 @@ class Spool:
         self._end[0] = start + length
         self._ring[start : start + length] = data
         return start, length, _checksum(tag, data)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _checksum(tag: bytes, data: bytes) -> int:

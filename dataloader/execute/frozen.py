@@ -82,8 +82,7 @@ class FrozenPipeline:
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
         store = aligned(size), aligned(size) + aligned(_store_size(pipeline, spec))
-        ring = min(MOST_BYTES, usable_memory() // 16)
-        spool = store[1], store[1] + Spool.size(ring) * bool(_remote_groups(spec))
+        spool = store[1], store[1] + _spool_size(spec)
         contents = Contents(
             spec,
             settings,
@@ -181,6 +180,10 @@ def _store_size(pipeline: Pipeline, spec: Spec) -> int:
     memory = usable_memory()
     limit = min(memory, pipeline.cache_limit or memory // 2)
     return table_size(_slots(spec)) + limit
+
+
+def _spool_size(spec: Spec) -> int:
+    return Spool.size(min(MOST_BYTES, usable_memory() // 16)) if _remote_groups(spec) else 0
 
 
 def _slots(spec: Spec) -> int:

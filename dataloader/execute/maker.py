@@ -113,7 +113,10 @@ class PipelineMaker(Maker):
     def start(self) -> None:
         if self._spool:
             self._spool.join()
-            weakref.finalize(self, self._spool.leave)
+
+    def stop(self) -> None:
+        if self._spool:
+            self._spool.leave()
 
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)

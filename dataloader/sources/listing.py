@@ -35,7 +35,7 @@ _METADATA = re.compile(
 )
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log|\.hoodie|metadata/[^/]*\.metadata\.json)(/|$)")
 # Folders that Spark fills with files like its data. A pattern with ** reaches into them.
-_WORKING = re.compile(r"/(_temporary|_delta_log|_spark_metadata|\.spark-staging[^/]*)/")
+_WORKING = re.compile(r"(?<=/)(_temporary|_delta_log|_spark_metadata|\.spark-staging[^/]*)(?=/)")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])")
 
 
@@ -56,14 +56,16 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
 
     def matches(pattern: str) -> tuple[list[str], list[str]]:
         found = dict(Location(pattern, options).matches() if is_url(pattern) else _local(pattern))
-        if not (names := sorted(name for name, below in found.items() if not _is_hidden(below))):
+        names = sorted(name for name, below in found.items() if not _is_hidden(below))
+        spelled = set(_WORKING.findall(f"{os.path.abspath(pattern)}/"))
+        if not (finished := {name for name in names if spelled >= {*_WORKING.findall(name)}}):
             where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
             advice = "check the path"
             if pattern.startswith("http") and "*" in pattern:
                 advice += ". Few web servers list their files; name them with braces, as {00..99}"
             raise ConfigError(f"no file matches {redacted(pattern)!r}{where}; {advice}")
         # If none looks like data, the reader is the one to say what is wrong with them.
-        kept = {name for name in names if _is_data(name, suffixes)} or set(names)
+        kept = {name for name in finished if _is_data(name, suffixes)} or finished
         if doubt := _doubt(kept, found.values()):
             log.warning("%r %s", redacted(pattern), doubt)
         return [n for n in names if n in kept], [n for n in names if n not in kept]
@@ -139,7 +141,7 @@ def _is_hidden(below: str) -> bool:
 
 def _is_data(path: str, suffixes: Collection[str]) -> bool:
     name, suffix = name_of(path), suffix_of(path)
-    if _BY_TOOLS.fullmatch(name) or _METADATA.fullmatch(name) or _WORKING.search(path):
+    if _BY_TOOLS.fullmatch(name) or _METADATA.fullmatch(name):
         return False
     return suffix in suffixes or not (_FORMATS.fullmatch(suffix) or _is_hidden(name))
 

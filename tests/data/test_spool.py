@@ -46,7 +46,7 @@ def test_a_reader_that_starts_later_gets_the_end_of_an_answer(ring):
 
 def test_readers_wait_for_the_one_that_is_fetching(ring, monkeypatch):
     begun, waiting = threading.Event(), threading.Event()
-    monkeypatch.setattr(spool.psutil, "pid_exists", lambda pid: waiting.set() or True)
+    monkeypatch.setattr(spool, "_is_alive", lambda pid: waiting.set() or True)
     with ThreadPoolExecutor() as threads:
         first = threads.submit(
             ring.read, "a", 1, lambda: begun.set() or (waiting.wait(60) and b"1")

@@ -233,6 +233,16 @@ def test_a_pattern_leaves_out_what_spark_had_not_finished(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "part-0.json").write_text('{"n": 1}')
     assert columns(JSONL(f"{tmp_path}/**/*.json")) == {"n": [1]}
+    (tmp_path / "_temporary/README.md").write_text("Asked for by name, it is like any folder.")
+    assert columns(JSONL(tmp_path / "_temporary")) == {"n": [1]}
+
+
+def test_sparks_quotes_on_request(file, caplog):
+    paths = [file('"a \\"b\\""\n"x\\"y"\n', "0.csv"), file('"a \\"b\\""\n"C:\\\\x, y"\n', "1.csv")]
+    assert columns(CSV(paths, quoting="spark")) == {'a "b"': ['x"y', "C:\\x, y"]}
+    assert not caplog.text
+    assert columns(CSV(paths[0])) == {'a "b"': ['x"y']}
+    assert "quoting='spark'" in caplog.text
 
 
 @pytest.mark.parametrize("delimiter", ",\t")

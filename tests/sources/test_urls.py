@@ -21,6 +21,7 @@ from fsspec.utils import infer_storage_options
 
 import dataloader as dl
 from benchmarks.remote import needed
+from dataloader.data import spool
 from dataloader.datasets import CSV, JSONL, Hive, Text, WebDataset
 from dataloader.errors import redacted
 from dataloader.sources.remote import download, objects, web
@@ -136,6 +137,7 @@ def test_a_shard_with_several_readers_is_fetched_once(store, kind, shuffle, work
         samples.values()
     )
     assert sum(store.sent) < 1.2 * path.stat().st_size
+    assert not spool._joined  # the loader is closed
 
 
 def test_a_large_table_of_few_row_groups_can_be_cycled(store):

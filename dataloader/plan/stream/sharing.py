@@ -2,8 +2,8 @@
 
 A worker reads a window once, and deals each of its open lanes their samples. So when lane 0 is ten
 windows ahead, lane 1 has ten hands waiting, and need not open the shards again. A lane that is
-opened later, or has been idle so long that its hands were dropped, is dealt from the latest whole
-windows if it is among them, and otherwise gets a reader of its own until it has caught up.
+opened later, or had no room for more hands, is dealt from the latest whole windows if it is among
+them, and otherwise gets a reader of its own until it has caught up.
 """
 
 from collections import OrderedDict, deque
@@ -20,8 +20,8 @@ from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.windows import Source
 
 NEAR = 8  # windows; a reader that is further behind is not worth bringing up
-SEEKING_READERS = 4  # those of a table hold megabytes for each shard, and are quick to replace
 WAITING_BATCHES = 4  # a lane's hands may hold so many, however large the samples are
+ABANDONED = 4  # a full lane has left this worker if it misses so many times as many windows
 Place = tuple[int, int]  # a window's pass, and the samples before it in that
 
 
@@ -46,6 +46,7 @@ class Group:
     def __init__(self, stream: Stream, epoch: int, number: int, cycled: bool, nbytes: int) -> None:
         self.stream, self.epoch, self.cycled = stream, epoch, cycled
         self.lanes: WeakSet[Shared] = WeakSet()
+        self.reads = 0  # of windows, so far
         self._number, self._room = number, nbytes
         self._windows: OrderedDict[Place, Window] = OrderedDict()
         self._readers: dict[Place, Interleaved] = {}  # by the window that each reads next
@@ -71,12 +72,9 @@ class Group:
 
     def _take_reader(self, mark: Any) -> Interleaved:
         """It is not among the others while in use, so one that fails is never used again."""
-        reading = self.stream.reading
-        earliest = mark[0], mark[1] - NEAR * reading.window
+        earliest = mark[0], mark[1] - NEAR * self.stream.reading.window
         if near := [place for place in self._readers if earliest <= place <= _place(mark)]:
             return self._readers.pop(max(near))
-        if reading.skips and len(self._readers) >= SEEKING_READERS:
-            del self._readers[next(iter(self._readers))]
         reader = Interleaved(self.stream, self.epoch, self._number, self.cycled)
         reader.restore(tuple(mark))
         return reader
@@ -89,6 +87,7 @@ class Group:
 
     def _read(self, reader: Interleaved) -> Samples | None:
         place, samples = _place(reader.mark()), reader.next()
+        self.reads += 1
         if replaced := self._windows.pop(place, None):
             self._room += replaced.nbytes
         self._windows[place] = window = Window(samples, reader.mark(), memory.weigh(samples) + 1024)
@@ -109,11 +108,10 @@ class Shared(Source):
         self._limits = WAITING_BATCHES * batch_size, nbytes
         self._mark: Any = group.epoch, 0, 0, ()
         self._hands: deque[Hand] = deque()
-        self._is_idle = False  # it has probably moved to another worker
+        self._last_turn = group.reads
         group.lanes.add(self)
 
     def next(self) -> Samples | None:
-        self._is_idle = False
         if not self._hands:
             window = self._group.window(self._mark)
             if not self._hands:  # it was not read just now, or it is the end
@@ -121,21 +119,25 @@ class Shared(Source):
         hand, self.current = self._hands.popleft(), self._mark[0]
         self.seen += hand.seen
         self.passes += hand.after[0] - self._mark[0]
-        self._mark = hand.after
+        self._mark, self._last_turn = hand.after, self._group.reads
         return hand.samples
 
     def deal(self, windows: dict[Place, Window]) -> Place:
         """Take its samples from those that come next. Returns the place where it needs more."""
-        hands = self._hands
-        while (window := windows.get(place := _place(self._last_mark))) and not self._is_idle:
+        while not self._is_full and (window := windows.get(_place(self._last_mark))):
             if window.samples is None:
                 break
-            hands.append(self._hand(window))
-            waiting = (b - a for a, b in zip(hands[0].totals, hands[-1].totals, strict=True))
-            if all(amount > limit for amount, limit in zip(waiting, self._limits, strict=True)):
-                self._is_idle = True
-                hands.clear()
-        return place
+            self._hands.append(self._hand(window))
+        if self._is_full and self._group.reads - self._last_turn > ABANDONED * len(self._hands):
+            self._hands.clear()
+        return _place(self._last_mark)
+
+    @property
+    def _is_full(self) -> bool:
+        if not (hands := self._hands):
+            return False
+        amounts = zip(hands[0].totals, hands[-1].totals, self._limits, strict=True)
+        return all(last - first > limit for first, last, limit in amounts)
 
     @property
     def _last_mark(self) -> Any:

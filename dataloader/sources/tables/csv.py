@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError, flag, whole
@@ -45,6 +45,7 @@ class CSV(TextTable):
         encoding: The files' text encoding.
         thousands: What separates thousands, if anything does.
         quoting: Whether quotes enclose cells. By default they do, unless a file has stray ones.
+            "spark" says that a backslash escapes a quote or a backslash inside them.
         date_format: How dates are written, as for `strptime`.
     """
 
@@ -64,7 +65,7 @@ class CSV(TextTable):
         nulls: Sequence[str] = NULLS,
         encoding: str = "utf-8",
         thousands: str | None = None,
-        quoting: bool | None = None,
+        quoting: bool | Literal["spark"] | None = None,
         date_format: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: str | os.PathLike[str] | None = None,
@@ -88,9 +89,12 @@ class CSV(TextTable):
             self._encoding = codecs.lookup(encoding).name
         self._names, self._skip_rows = tuple(names or ()), whole("skip_rows", skip_rows)
         self._nulls = ["", *([nulls] if isinstance(nulls, str) else map(str, nulls))]
-        self._quoting = None if quoting is None else flag("quoting", quoting)
+        escaped = quoting == "spark"
+        self._quoting = None if quoting is None else escaped or flag("quoting", quoting)
         self._delimiters = delimiter or ("\t,;|" if self._file(0).suffix == ".tsv" else ",;\t|")
-        self._dialects = [Dialect(self._delimiters[0], self._quoting)] * len(self._paths)
+        self._dialects = [Dialect(self._delimiters[0], self._quoting, escaped=escaped)] * len(
+            self._paths
+        )
         self._guess, self._guesses = partial(Guess, decimal, date_format), dict[str, Guess]()
         sizes, suspects = self._survey()
         self._readings = dict(self._settled_readings())
@@ -182,7 +186,8 @@ class CSV(TextTable):
         is_meant = self._names or numbered or asked_for.intersection(names)
         if not is_meant and all(map(_NUMBER.fullmatch, names)):
             raise ValueError("the first row is numbers, not a header. Give names= for them")
-        self._guesses = self._guesses or {n: self._guess(self._types.get(n)) for n in names if n}
+        if not (chunk.file and self._guesses):  # the first file may be on its second reading
+            self._guesses = {n: self._guess(self._types.get(n)) for n in names if n}
         wanted = self._wanted or [*self._guesses, *filter(None, names)]
         counts = Counter(names)
         if twice := [name for name in wanted if counts[name] > 1]:
@@ -204,6 +209,11 @@ class CSV(TextTable):
             return False
         self._dialects[body.file] = escaped
         self._correct("it took a backslash before a quote for text")
+        log.warning(
+            "%s has quotes escaped with a backslash, and is read so. To read all the files so, "
+            "pass quoting='spark'; if its quotes are plain text, quoting=False",
+            self._file(body.file),
+        )
         return True
 
     def _stops_quoting(self, body: Chunk) -> bool:

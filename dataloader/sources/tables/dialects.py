@@ -42,6 +42,11 @@ class Dialect(NamedTuple):
         quoted = quoted or self._quoted()
         return rb'(?:[^"\r\n]++|(?<=[^\x%02x\r\n])"|%s)*+' % (ord(self.delimiter), quoted)
 
+    def _unescaped(self, data: bytes) -> bytes:
+        """With quotes doubled instead. A library's escape character applies outside quotes too."""
+        cell = rb"(?<![^\x%02x\r\n])%s" % (ord(self.delimiter), self._quoted())
+        return re.sub(cell, _doubled, data) if self.escaped else data
+
     def first_record(self, data: bytes) -> bytes:
         return data[: _matched(self._record(), data)]
 
@@ -56,7 +61,7 @@ class Dialect(NamedTuple):
         return (match for match in re.finditer(self._record(), data) if match[0].strip(blank))
 
     def with_header(self, line: str) -> "Dialect":
-        mark = self.delimiter
+        mark, line = self.delimiter, self._unescaped(line.encode()).decode()
         quoting = True if self.quoting is None and line.startswith('"') else self.quoting
         style: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
         names = [name.strip() for name in next(csv.reader([line], delimiter=mark, quoting=style))]
@@ -97,9 +102,7 @@ class Dialect(NamedTuple):
                 refused.append(row)
             return "skip"
 
-        if self.escaped:  # pyarrow's escape_char would apply outside quotes too
-            cell = rb"(?<![^\x%02x\r\n])%s" % (ord(self.delimiter), self._quoted())
-            data = re.sub(cell, _doubled, data)
+        data = self._unescaped(data)
         numbers = [str(number) for number in range(len(self.header))]
         table = reader.read_csv(
             pa.BufferReader(data + b"\n"),
