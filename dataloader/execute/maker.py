@@ -172,9 +172,7 @@ class PipelineMaker(Maker):
         return count
 
     def prefetch(self, scans: Iterable[Scan], jobs: int = 1) -> None:
-        for scan in scans:
-            self._readers.begin(scan.marks, jobs)
-            self._readers.prefetch(scan.piece)
+        self._readers.prefetch(scans, jobs)
         self.note("", None)
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:

@@ -140,6 +140,18 @@ def test_a_shard_with_several_readers_is_fetched_once(store, kind, shuffle, work
     assert not spool._joined  # the loader is closed
 
 
+def test_lanes_that_resume_at_different_places_open_their_shard_once(store, monkeypatch):
+    write_tar(store.root / "0.tar", dict.fromkeys(range(4000), b"x"))
+    data = WebDataset(f"{store.url}/0.tar").interleave(lanes=4)
+    data = data.filter(lambda row: int(row["__key__"]) // 4 % 8 <= 4 + int(row["__key__"]) % 4)
+    with loading(data, 50) as loader:
+        keys, states = zip(*((b["__key__"], loader.state_dict()) for b in loader), strict=True)
+    monkeypatch.setattr(spool, "shared", lambda name, length, fetch: fetch())
+    store.sent.clear()
+    assert [batch["__key__"] for batch in batches(data, 50, state=states[23])] == list(keys[24:])
+    assert sum(store.sent) < (store.root / "0.tar").stat().st_size
+
+
 def test_a_large_table_of_few_row_groups_can_be_cycled(store):
     write(store.root / "t.parquet", {"n": np.arange(3000)}, 1000)
     data = Hive(f"{store.url}/t.parquet").interleave(memory=10_000, lanes=4).cycle(3000)

@@ -14,7 +14,7 @@ import numpy as np
 from dataloader.data import fields, joining, memory
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
-from dataloader.plan.orders import LaneKey, Mark, Piece, Scanned
+from dataloader.plan.orders import LaneKey, Mark, Piece, Scan, Scanned
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.chains import Chains
 from dataloader.plan.stream.windows import Chain
@@ -179,11 +179,18 @@ class Readers:
         self._put_back(reader, began)
         return parts
 
-    def prefetch(self, piece: Piece) -> None:
-        """Open its lane, if that is not open. What goes wrong is left for `read` to find."""
-        if not any(reader.key == piece.key for reader in self._open):
+    def prefetch(self, scans: Iterable[Scan], jobs: int) -> None:
+        """Open the lanes that are not open. What goes wrong is left for `read` to find."""
+        opened = []
+        for scan in scans:
+            self.begin(scan.marks, jobs)
+            if not any(reader.key == scan.piece.key for reader in self._open):
+                with suppress(Exception):  # as for a scan, the mark may lie beyond the piece
+                    opened.append((self._take(scan.piece, math.inf), scan.piece.start))
+        # Only now, so that lanes that share shards start from the one that is furthest behind.
+        for reader, start in opened:
             with suppress(Exception):
-                (reader := self._take(piece, piece.start)).prefetch(piece.start)
+                reader.prefetch(start)
                 self._open[reader] = None
 
     def marks(self, piece: Piece, count: int, stride: int) -> Iterable[tuple[int, Mark]]:

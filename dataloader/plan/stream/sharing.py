@@ -19,7 +19,7 @@ from dataloader.plan.stream.interleaving import Interleaved
 from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.windows import Source
 
-NEAR = 8  # windows; a reader that is further behind is not worth bringing up
+NEAR = 16  # windows; a reader that is further behind is not worth bringing up
 WAITING_BATCHES = 4  # a lane's hands may hold so many, however large the samples are
 ABANDONED = 4  # a full lane has left this worker if it misses so many times as many windows
 Place = tuple[int, int]  # a window's pass, and the samples before it in that
@@ -75,8 +75,11 @@ class Group:
         earliest = mark[0], mark[1] - NEAR * self.stream.reading.window
         if near := [place for place in self._readers if earliest <= place <= _place(mark)]:
             return self._readers.pop(max(near))
+        # Starting from a lane that is a little behind saves it a reader of its own.
+        marks = (lane.last_mark for lane in self.lanes)
+        behind = [each for each in marks if earliest <= _place(each) < _place(mark)]
         reader = Interleaved(self.stream, self.epoch, self._number, self.cycled)
-        reader.restore(tuple(mark))
+        reader.restore(tuple(min(behind, key=_place, default=mark)))
         return reader
 
     def _put_back(self, reader: Interleaved) -> None:
@@ -124,13 +127,13 @@ class Shared(Source):
 
     def deal(self, windows: dict[Place, Window]) -> Place:
         """Take its samples from those that come next. Returns the place where it needs more."""
-        while not self._is_full and (window := windows.get(_place(self._last_mark))):
+        while not self._is_full and (window := windows.get(_place(self.last_mark))):
             if window.samples is None:
                 break
             self._hands.append(self._hand(window))
         if self._is_full and self._group.reads - self._last_turn > ABANDONED * len(self._hands):
             self._hands.clear()
-        return _place(self._last_mark)
+        return _place(self.last_mark)
 
     @property
     def _is_full(self) -> bool:
@@ -140,11 +143,12 @@ class Shared(Source):
         return all(last - first > limit for first, last, limit in amounts)
 
     @property
-    def _last_mark(self) -> Any:
+    def last_mark(self) -> Any:
+        """Where its hands end."""
         return self._hands[-1].after if self._hands else self._mark
 
     def _hand(self, window: Window) -> Hand:
-        (epoch, given), groups = _place(self._last_mark), self._group.stream.reading.groups
+        (epoch, given), groups = _place(self.last_mark), self._group.stream.reading.groups
         if window.samples is None:
             return Hand(None, window.after, 0, (0, 0))
         # Lanes move on by one in each pass, so that in time each meets every sample.
@@ -159,7 +163,7 @@ class Shared(Source):
         return Hand(samples, window.after, count, totals)
 
     def prefetch(self) -> None:
-        self._group.prefetch(self._last_mark)
+        self._group.prefetch(self.last_mark)
 
     def mark(self) -> Any:
         return self._mark
