@@ -177,7 +177,7 @@ class Hive(Table):
     def _blocks(self, shard: int, names: list[str]) -> Blocks:
         (file, group), needed = self._groups[shard].tolist(), {*names, *self._tested}
         with blame(self._place(shard)):
-            reader = self._reader(file)
+            reader, keys = self._reader(file), self._key_values(file, needed)
             stored = [n for n in reader.schema.names if n in needed and n not in self._keys]
             special = [reader.schema.field(name) for name in stored if name in self._special]
             for whole in reader.read(group, stored):
@@ -187,8 +187,8 @@ class Hive(Table):
                     for field in special:
                         meant = as_meant(block[field.name], field, self._types.get(field.name))
                         block = block.set_column(stored.index(field.name), field.name, meant)
-                    for key, values in self._key_columns(file, needed, block.num_rows).items():
-                        block = block.append_column(key, values)
+                    for key, value in keys.items():
+                        block = block.append_column(key, arrow().repeat(value, block.num_rows))
                     yield self._filter(block)
 
     def _filter(self, block: Any) -> Any:

@@ -103,9 +103,11 @@ class TextTable(Table):
         return f"{self._file(file)}, from line {line}"
 
     def _blocks(self, shard: int, names: list[str]) -> Blocks:
-        for chunk in self._chunks(*self._spans[shard].tolist()):
-            rows, stored = self._parse(chunk, [name for name in names if name not in self._keys])
-            yield arrow().table(stored | self._key_columns(chunk.file, names, rows))
+        file, *span = self._spans[shard].tolist()
+        keys = self._key_values(file, names)
+        for chunk in self._chunks(file, *span):
+            rows, stored = self._parse(chunk, [name for name in names if name not in keys])
+            yield arrow().table(stored | {k: arrow().repeat(v, rows) for k, v in keys.items()})
 
     def _chunks(self, number: int, start: int, stop: int, line: int) -> Iterator[Chunk]:
         pa, file, data, end, encoding = arrow(), self._file(number), b"", 0, self._encoding

@@ -81,12 +81,10 @@ class Table(PackedStream):
         self._keys[key] = array.type
         return array
 
-    def _key_columns(self, file: int, names: Iterable[str], rows: int) -> dict[str, Any]:
-        columns = {}
-        for key in filter(self._keys.__contains__, names):
-            (value,) = partitions.typed([self._folders(file).get(key)], self._keys[key])
-            columns[key] = arrow().repeat(value, rows)
-        return columns
+    def _key_values(self, file: int, names: Iterable[str]) -> dict[str, Any]:
+        """A file's value for each of those that is a partition key, as an Arrow scalar."""
+        keys, folders = [name for name in names if name in self._keys], self._folders(file)
+        return {k: arrow().scalar(folders.get(k), "string").cast(self._keys[k]) for k in keys}
 
     def _correct(self, why: str) -> None:
         """Note why states of version 1 counted other samples."""
