@@ -1,7 +1,6 @@
 """Making batches in the trainer's own thread, for `workers=0`."""
 
 import time
-import weakref
 from collections import deque
 from functools import partial
 
@@ -33,12 +32,14 @@ class InlineFeed:
         self._spec, self._sampling = frozen.spec, frozen.load("sampling")
         self._plan = plan_for(frozen.spec, lambda: self._sampling[0])
         self._maker = PipelineMaker(frozen)
-        weakref.finalize(self, self._maker.stop)
         self._maker.start()
         self.clock, self._metrics = Clock(), Metrics()
         self.notices: deque[Notice] = deque()
         self._opened: Share | None = None  # the latest whose downloads were begun
         self._seconds: dict[str, float] = {}  # by stage, for the batch being made
+
+    def close(self) -> None:
+        self._maker.stop()
 
     def marks(self, step: Span, wait: bool) -> list[Mark]:
         """Those of all the lanes that it has read, for other ranks' batches too."""

@@ -371,6 +371,8 @@ class Loader:
     def close(self) -> None:
         """Stop what this loader started, from any thread. Batches that you hold stay valid."""
         self._shield.close()
+        if isinstance(feed := self._feed, InlineFeed):
+            feed.close()
         self._feed = None
         if self._settled:
             self._cursor.due = None

@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import ref
 
 import numpy as np
 
@@ -21,8 +22,8 @@ _SLOTS, _PIDS = 1 << 16, 1 << 12
 # A range's tag; the process that is fetching it, and since when; or its place, length and checksum.
 _SLOT = struct.Struct("<16sqdqqI4x")
 # A trainer may have several loaders with workers=0. Any of their spools does for any download,
-# since a name says whose it is.
-_joined: list["Spool"] = []
+# since a name says whose it is. A loader that is dropped unclosed must not be kept by this.
+_joined: list["ref[Spool]"] = []
 
 
 class Spool:
@@ -43,11 +44,11 @@ class Spool:
     def join(self) -> None:
         """This process is one of the workers, and its downloads may go through the spool."""
         self._workers[os.getpid() % _PIDS] = True
-        _joined.append(self)
+        _joined.append(ref(self))
 
     def leave(self) -> None:
         with suppress(ValueError):
-            _joined.remove(self)
+            _joined.remove(ref(self))
 
     @property
     def is_needed(self) -> bool:
@@ -105,7 +106,7 @@ def shared(name: str, length: int, fetch: Callable[[], bytes]) -> bytes:
 
     `name` is that of the place. Requests end at fixed places, but start wherever a reader does.
     """
-    for spool in _joined.copy():
-        if spool.is_needed:
+    for each in _joined.copy():
+        if (spool := each()) and spool.is_needed:
             return spool.read(name, length, fetch)
     return fetch()

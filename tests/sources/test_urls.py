@@ -132,12 +132,13 @@ def test_a_shard_with_several_readers_is_fetched_once(store, kind, shuffle, work
         write(path := store.root / "0.parquet", {"bin": list(samples.values())}, 2000)
     data = (WebDataset if kind == "tar" else Hive)(f"{store.url}/{path.name}")
     data = data.interleave(lanes=8, memory="200kB").filter(bool)
+    joined = spool._joined.copy()
     got = batches(data, 50, shuffle=shuffle, workers=workers)
     assert sorted(value for b in got for value in b["bin"][: b.size - b.pad]) == sorted(
         samples.values()
     )
     assert sum(store.sent) < 1.2 * path.stat().st_size
-    assert not spool._joined  # the loader is closed
+    assert spool._joined == joined  # the loader is closed
 
 
 def test_lanes_that_resume_at_different_places_open_their_shard_once(store, monkeypatch):
