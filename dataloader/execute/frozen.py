@@ -106,11 +106,8 @@ class FrozenPipeline:
 
     def chunk(self, offset: int) -> tuple[bytes, int | None]:
         """The bytes at `offset`, and where the next ones are. The hole is left out."""
-        hole, after, end = (
-            self._contents.store[0],
-            self._contents.spool[1],
-            os.fstat(self.fd).st_size,
-        )
+        hole, after = self._contents.store[0], self._contents.spool[1]
+        end = os.fstat(self.fd).st_size
         stop = min(offset + CHUNK_BYTES, hole if offset < hole else end)
         data = os.pread(self.fd, max(0, stop - offset), offset)
         return data, after if stop == hole and offset < hole else stop if stop < end else None

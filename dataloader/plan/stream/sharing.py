@@ -25,7 +25,7 @@ ABANDONED = 4  # a full lane has left this worker if it misses so many times as 
 Place = tuple[int, int]  # a window's pass, and the samples before it in that
 
 
-class Window(NamedTuple):
+class SharedWindow(NamedTuple):
     samples: Samples | None  # None at the end
     after: Any  # the mark after it
     nbytes: int
@@ -48,10 +48,10 @@ class Group:
         self.lanes: WeakSet[Shared] = WeakSet()
         self.reads = 0  # of windows, so far
         self._number, self._room = number, nbytes
-        self._windows: OrderedDict[Place, Window] = OrderedDict()
+        self._windows: OrderedDict[Place, SharedWindow] = OrderedDict()
         self._readers: dict[Place, Interleaved] = {}  # by the window that each reads next
 
-    def window(self, mark: Any) -> Window:
+    def window(self, mark: Any) -> SharedWindow:
         place = _place(mark)
         if place not in self._windows:
             reader = self._take_reader(mark)
@@ -93,7 +93,8 @@ class Group:
         self.reads += 1
         if replaced := self._windows.pop(place, None):
             self._room += replaced.nbytes
-        self._windows[place] = window = Window(samples, reader.mark(), memory.weigh(samples) + 1024)
+        window = SharedWindow(samples, reader.mark(), memory.weigh(samples) + 1024)
+        self._windows[place] = window
         self._room -= window.nbytes
         while self._room < 0 and len(self._windows) > 2:
             for lane in self.lanes:  # before it is too late
@@ -125,7 +126,7 @@ class Shared(Source):
         self._mark, self._last_turn = hand.after, self._group.reads
         return hand.samples
 
-    def deal(self, windows: dict[Place, Window]) -> Place:
+    def deal(self, windows: dict[Place, SharedWindow]) -> Place:
         """Take its samples from those that come next. Returns the place where it needs more."""
         while not self._is_full and (window := windows.get(_place(self.last_mark))):
             if window.samples is None:
@@ -147,15 +148,13 @@ class Shared(Source):
         """Where its hands end."""
         return self._hands[-1].after if self._hands else self._mark
 
-    def _hand(self, window: Window) -> Hand:
+    def _hand(self, window: SharedWindow) -> Hand:
         (epoch, given), groups = _place(self.last_mark), self._group.stream.reading.groups
         if window.samples is None:
             return Hand(None, window.after, 0, (0, 0))
         # Lanes move on by one in each pass, so that in time each meets every sample.
-        turn, count = (
-            (self._lane + epoch * self._group.cycled) // groups,
-            fields.count(window.samples),
-        )
+        turn = (self._lane + epoch * self._group.cycled) // groups
+        count = fields.count(window.samples)
         rows = np.arange((turn - given) % self._sharing, count, self._sharing)
         samples = joining.join([window.samples], rows) if len(rows) else []
         before, nbytes = self._hands[-1].totals if self._hands else (0, 0)

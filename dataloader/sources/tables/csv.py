@@ -92,9 +92,8 @@ class CSV(TextTable):
         escaped = quoting == "spark"
         self._quoting = None if quoting is None else escaped or flag("quoting", quoting)
         self._delimiters = delimiter or ("\t,;|" if self._file(0).suffix == ".tsv" else ",;\t|")
-        self._dialects = [Dialect(self._delimiters[0], self._quoting, escaped=escaped)] * len(
-            self._paths
-        )
+        assumed = Dialect(self._delimiters[0], self._quoting, escaped=escaped)
+        self._dialects = [assumed] * len(self._paths)
         self._guess, self._guesses = partial(Guess, decimal, date_format), dict[str, Guess]()
         sizes, suspects = self._survey()
         self._readings = dict(self._settled_readings())

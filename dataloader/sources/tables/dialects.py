@@ -44,8 +44,10 @@ class Dialect(NamedTuple):
 
     def _unescaped(self, data: bytes) -> bytes:
         """With quotes doubled instead. A library's escape character applies outside quotes too."""
+        if not self.escaped:
+            return data
         cell = rb"(?<![^\x%02x\r\n])%s" % (ord(self.delimiter), self._quoted())
-        return re.sub(cell, _doubled, data) if self.escaped else data
+        return re.sub(cell, _doubled, data)
 
     def first_record(self, data: bytes) -> bytes:
         return data[: _matched(self._record(), data)]

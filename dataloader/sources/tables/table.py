@@ -83,7 +83,8 @@ class Table(PackedStream):
 
     def _key_values(self, file: int, names: Iterable[str]) -> dict[str, Any]:
         """A file's value for each of those that is a partition key, as an Arrow scalar."""
-        keys, folders = [name for name in names if name in self._keys], self._folders(file)
+        keys = [name for name in names if name in self._keys]
+        folders = self._folders(file) if keys else {}
         return {k: arrow().scalar(folders.get(k), "string").cast(self._keys[k]) for k in keys}
 
     def _correct(self, why: str) -> None:
