@@ -1,9 +1,7 @@
 """How a dataset reaches its files: its options for stores, and its cache."""
 
-import atexit
 import os
 import re
-import shutil
 import tempfile
 import uuid
 from collections.abc import Collection, Mapping
@@ -16,7 +14,8 @@ from dataloader.sources import listing
 from dataloader.sources.files import File, Paths, is_url
 from dataloader.sources.listing import Found
 from dataloader.sources.remote.cache import Cache
-from dataloader.sources.remote.objects import Object
+from dataloader.sources.remote.objects import Object, Reader
+from dataloader.sources.remote.scratch import Scratch, temporary_folder
 from dataloader.sources.remote.web import Stat
 
 # fsspec's caches are not safe for several processes, so ours stands in for them.
@@ -43,7 +42,10 @@ class Storage:
         self._stats: dict[str, Stat] = {}  # of the pinned files
         self._token = uuid.uuid4()
         self._protocols: set[str] = set()
-        self._limit = None if cache_limit is None else byte_count("cache_limit", cache_limit)
+        self._scratch: Scratch | None = None
+        self._spares_disk = cache is None and cache_limit == 0
+        has_limit = cache_limit is not None and not self._spares_disk
+        self._limit = byte_count("cache_limit", cache_limit or 0) if has_limit else None
         self._cache = None if cache is None else Cache(cache, self._limit)
 
     def find(self, paths: Paths, suffixes: Collection[str] = ()) -> Found:
@@ -54,6 +56,9 @@ class Storage:
         if self._limit and not self._cache:
             raise ConfigError("cache_limit= needs cache=, the folder in which to keep downloads")
         self._protocols |= {path.partition("://")[0] for path in found if is_url(path)}
+        if self._protocols and not (self._cache or self._scratch or self._spares_disk):
+            with suppress(OSError):  # without a temporary folder, there are only more downloads
+                self._scratch = Scratch()
         return found
 
     def __hash__(self) -> int:
@@ -75,31 +80,32 @@ class Storage:
             return path
         folder = self._options.pop(match[1], {}).get("cache_storage")
         if not self._cache and not folder:
-            folder = tempfile.mkdtemp(prefix="dataloader-cache-")
-            atexit.register(_remove, folder, os.getpid())
+            folder = tempfile.mkdtemp(dir=temporary_folder())
         self._cache = self._cache or Cache(folder, self._limit)
         return path[match.end() :]
 
-    def file(self, path: str, pinned: bool = False) -> File:
-        """If it is `pinned`, a URL must stay the version that it was when it was first opened."""
+    def file(self, path: str, pinned: bool = False, pass_: tuple[int, int] = (0, 0)) -> File:
+        """If it is `pinned`, a URL must stay the version that it was when it was first opened.
+
+        If not, it may change from one pass, a seed and an epoch, to the next.
+        """
         if not is_url(path):
             return File(path)
         if pinned or path in self._stats:
             return File(path, partial(_pinned, self, path))
-        return File(path, partial(Object, path, self._options, self._cache, self._token, None))
+        return File(path, partial(self._object, path, pass_))
+
+    def _object(self, path: str, pass_: tuple[int, int] | None) -> Object:
+        reader, stat = Reader(self._token, pass_), self._stats.get(path)
+        return Object(path, self._options, self._cache, self._scratch, reader, stat)
 
 
 @lru_cache(maxsize=32)
 def _pinned(storage: Storage, path: str) -> Object:
     """Such a file is opened for each of its parts, and may have had to be downloaded whole."""
-    found = Object(path, storage._options, storage._cache, storage._token, storage._stats.get(path))
+    found = storage._object(path, None)
     storage._stats[path] = found.stat
     return found
 
 
 os.register_at_fork(after_in_child=_pinned.cache_clear)  # their locks may be held
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

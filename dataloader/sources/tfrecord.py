@@ -20,6 +20,7 @@ from dataloader.data.blame import skippable
 from dataloader.errors import ConfigError, DataError, require
 from dataloader.sources import tf_examples, tfds
 from dataloader.sources.files import GZIP_MAGIC, File, Paths
+from dataloader.sources.remote import scratch
 from dataloader.sources.sized import SizedFiles, Sizes
 from dataloader.sources.storage import Storage
 
@@ -51,6 +52,7 @@ class TFRecord(SizedFiles):
         cache: A folder in which downloads are kept, up to `cache_limit` bytes.
     """
 
+    @scratch.keeping()
     def __init__(
         self,
         paths: Paths,

@@ -304,10 +304,10 @@ def test_a_command_is_refused_without_being_shown():
 @pytest.mark.parametrize("s3", [False, True])
 def test_a_table_that_changes_is_not_read_by_its_old_footer(store, monkeypatch, s3):
     monkeypatch.setattr(objects, "FRESH", 0 if s3 else 60)
-    write(store.root / "t.parquet", {"n": [1, 2]})
+    write(store.root / "t.parquet", {"n": range(2000)}, 2000)  # more than comes with its footer
     url, options = ("s3://b", store.options) if s3 else (store.url, {})
     data = Hive(f"{url}/t.parquet", storage_options=options)
-    write(store.root / "t.parquet", {"n": [3, 4]})
+    write(store.root / "t.parquet", {"n": range(1, 2001)}, 2000)
     with pytest.raises(dl.DataError, match="has changed since it was first read"):
         read(data.skip_errors())
 

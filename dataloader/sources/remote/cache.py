@@ -38,6 +38,8 @@ Fetch = Callable[[int, int], tuple[int, Any]]  # gives bytes that cover a range,
 class Cache:
     """When it is full, it drops the objects that have not been used since it was made."""
 
+    _is_durable = True  # it outlasts a reboot, and is made on any host that lacks it
+
     def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
         self._root = Path(folder).expanduser().absolute() / f"dataloader-v{VERSION}"
         self._limit, self._made, self._full_until = limit, time.time(), 0.0
@@ -64,34 +66,47 @@ class Cache:
     ) -> bytes:
         with ExitStack() as stack:
             part = None
-            with self._forgiving():
-                folder.mkdir(parents=True, exist_ok=True)
-                if may_be_whole():
-                    stack.enter_context(_claimed(folder / "whole.part"))
-                if not may_be_whole():  # as the request that was waited for may have shown
-                    stack.close()
-                part = stack.enter_context(_claimed(folder / f"{start}-{stop}.part"))
-            if stored := _stored(folder, start, stop)[0]:  # by whoever had the claim before
-                return stored
+            if self._keeps(may_be_whole):
+                with self._forgiving():
+                    folder.mkdir(parents=self._is_durable, exist_ok=True)
+                    if may_be_whole():
+                        stack.enter_context(_claimed(folder / "whole.part"))
+                    if not may_be_whole():  # as the request that was waited for may have shown
+                        stack.close()
+                    part = stack.enter_context(_claimed(folder / f"{start}-{stop}.part"))
+                if stored := _stored(folder, start, stop)[0]:  # by whoever had the claim before
+                    return stored
             first, data = fetch(start, stop)
-            with self._forgiving():
-                if part:
-                    self._reserve(part, len(data))
-                    with open(
-                        part.fileno(), "wb", closefd=False
-                    ) as writer:  # it writes all, or fails
-                        writer.write(data)
-                    os.fsync(part.fileno())
-                    os.rename(part.name, folder / f"{first}-{first + len(data)}")
-                    os.utime(folder, (time.time(),) * 2)
+            if part and self._keeps(may_be_whole):
+                with self._forgiving():
+                    self._store(part, data, folder / f"{first}-{first + len(data)}")
             return bytes(data[start - first : stop - first])
+
+    def _keeps(self, may_be_whole: Callable[[], bool]) -> bool:
+        """Whether what is being fetched is to be stored."""
+        return True
+
+    def _store(self, part: BinaryIO, data: Any, path: Path) -> None:
+        self._reserve(part, len(data))
+        with open(part.fileno(), "wb", closefd=False) as writer:  # it writes all, or fails
+            writer.write(data)
+        if self._is_durable:
+            os.fsync(part.fileno())
+        os.rename(part.name, path)
+        os.utime(path.parent, (time.time(),) * 2)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            _warn(self._root.parent, error.strerror)
+            self._complain(error)
+
+    def _complain(self, error: OSError) -> None:
+        warn_once(
+            f"the cache {self._root.parent} cannot keep all that is read, so some is downloaded "
+            f"again: {error.strerror}"
+        )
 
     def _reserve(self, part: BinaryIO, size: int) -> None:
         with open(self._root / "used", "a+") as counter, _locked(counter):
@@ -202,6 +217,5 @@ def _locked(file: Any) -> Iterator[None]:
 
 
 @cache
-def _warn(folder: Path, reason: str | None) -> None:
-    text = f"the cache {folder} cannot keep all that is read, so some is downloaded again: {reason}"
+def warn_once(text: str) -> None:
     log.warning("%s", printable(text))

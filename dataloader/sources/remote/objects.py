@@ -1,24 +1,23 @@
 """One version of the object behind a URL, from which any range of bytes can be read."""
 
 import hashlib
-import logging
 import math
 import re
 import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.remote.cache import Cache
+from dataloader.sources.remote.cache import Cache, warn_once
+from dataloader.sources.remote.scratch import Scratch
 from dataloader.sources.remote.systems import Location
 from dataloader.sources.remote.web import Stat
 
-log = logging.getLogger("dataloader")
 FRESH = 1.0  # seconds for which a version that was seen is taken to be current
 # What signs a URL for S3, GCS, CloudFront and Azure. It changes, and the object does not.
 _SIGNED = re.compile(r"[?&](x-\w+-)?sig(nature)?=", re.I)
@@ -30,10 +29,16 @@ _SIGNATURE = re.compile(
 _hosts_with_ranges: set[str] = set()
 
 
+class Reader(NamedTuple):
+    dataset: UUID  # which its copies in the workers have too
+    pass_: tuple[int, int] | None  # a seed and an epoch; None if all passes read one version
+
+
 class Object:
     """It is the current version, or the one that has the given `stat`. Threads may share it.
 
-    Without a `cache`, it shares its downloads only with other copies of the one `dataset`.
+    Without a `cache`, it shares its downloads only with objects of the same `reader`, through the
+    spool and the `scratch` folder.
     """
 
     def __init__(
@@ -41,24 +46,30 @@ class Object:
         url: str,
         options: Mapping[str, Any],
         cache: Cache | None,
-        dataset: UUID,
+        scratch: Scratch | None,
+        reader: Reader,
         stat: Stat | None,
     ) -> None:
-        self._dataset = dataset
         self._at, self._lock = Location(url, options), threading.Lock()
         self.label, self.stat = self._at.label, stat or self._at.stat()
         self._seen_at = -math.inf if stat else time.monotonic()
         self._whole: Any = None  # all its bytes, where they cannot be had in parts
         self._host = "/".join(url.split("/")[:3])
         unsigned = _SIGNATURE.sub("", url) if _SIGNED.search(url) else url
-        identity = unsigned, options.get("host"), options.get("port"), *self.stat
-        self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+        identity: tuple[Any, ...] = unsigned, options.get("host"), options.get("port"), *self.stat
         self._cache = None if self.stat.size is None else cache
+        self._scratch = scratch
+        if not self._cache:
+            identity += (reader.dataset,)
+            # Without a version, a change goes unnoticed. So each pass fetches the file anew.
+            if reader.pass_ and not self.stat.version:
+                identity, self._scratch = (*identity, reader.pass_), None
+        self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
         self.size = len(self._fetch(0, 0)[1]) if self.stat.size is None else self.stat.size
         if cache and not self._cache:
-            _warn(f"{redacted(self._host)} gives no size for its files, so they are not cached")
+            warn_once(f"{redacted(self._host)} gives no size for its files, so they are not cached")
         elif cache and not self.stat.version:
-            _warn(
+            warn_once(
                 f"{redacted(self._host)} gives no ETag or time for its files, so the cache notices "
                 "only a change of size. Delete the cache when you change them"
             )
@@ -66,14 +77,16 @@ class Object:
     def read(self, start: int, stop: int) -> bytes:
         if self._cache:
             return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
-        if not self.stat.version:  # a change would go unnoticed, so nothing is kept
-            return self._fetch_exactly(start, stop)
-        name = f"{self._dataset} {self._key} {stop}"
-        return spool.shared(name, stop - start, partial(self._fetch_exactly, start, stop))
+        fetch = partial(self._read_unshared, start, stop)
+        return spool.shared(f"{self._key} {stop}", stop - start, fetch)
 
-    def _fetch_exactly(self, start: int, stop: int) -> bytes:
-        first, data = self._fetch(start, stop)
-        return bytes(data[start - first : stop - first])
+    def _read_unshared(self, start: int, stop: int) -> bytes:
+        if not self._scratch or self._whole is not None:
+            first, data = self._fetch(start, stop)
+            return bytes(data[start - first : stop - first])
+        kept = self._scratch.read(self._key, start, stop, self._fetch, self._may_come_whole)
+        self._confirm(within=FRESH)  # there may have been no request that would show a change
+        return kept
 
     def _confirm(self, within: float = 0) -> None:
         """Raise if the object has changed. What was seen `within` so many seconds is trusted."""
@@ -108,7 +121,9 @@ class Object:
             with suppress(OSError):
                 self._confirm()  # the range may lie beyond a new version's end
             raise
-        if not (answer.stat and answer.stat == self.stat):
+        if answer.stat and answer.stat == self.stat:
+            self._seen_at = time.monotonic()
+        else:
             # The cache must never keep a new version's bytes under the old one's key.
             self._confirm(within=0 if self._cache or answer.stat else FRESH)
         if span and not answer.is_whole:
@@ -116,8 +131,3 @@ class Object:
             return span[0], answer.data
         self._whole = answer.data
         return 0, answer.data
-
-
-@cache
-def _warn(text: str) -> None:
-    log.warning("%s", text)

@@ -11,6 +11,7 @@ import numpy as np
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
 from dataloader.sources.files import Paths
+from dataloader.sources.remote import scratch
 from dataloader.sources.storage import Storage
 from dataloader.sources.tables import formats
 from dataloader.sources.tables.columns import arrow
@@ -47,6 +48,7 @@ class Hive(Table):
 
     _groups: Any  # each shard's file and group
 
+    @scratch.keeping()
     def __init__(
         self,
         root: Paths,

@@ -12,6 +12,7 @@ import numpy as np
 
 from dataloader.errors import ConfigError
 from dataloader.sources.lines import LONGEST
+from dataloader.sources.remote import scratch
 from dataloader.sources.tables.columns import arrow, has_no_null
 from dataloader.sources.tables.table import Blocks, Table, blame
 
@@ -50,6 +51,7 @@ class TextTable(Table):
     def _parse(self, chunk: Chunk, names: list[str]) -> tuple[int, dict[str, Any]]:
         """A chunk's count of rows, and those of its columns, in the settled types."""
 
+    @scratch.keeping()
     def _survey(self) -> tuple[list[int], list[set[str]]]:
         """Returns each shard's size, and its columns that may be null."""
         self._slow_from: float = time.monotonic() + LONG_SURVEY

@@ -17,6 +17,7 @@ from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest, redacted
 from dataloader.sources.files import File, Paths, is_url
+from dataloader.sources.remote import scratch
 from dataloader.sources.storage import Storage
 from dataloader.sources.tables import partitions
 from dataloader.sources.tables.columns import Rule, arrow, has_no_null, leaves
@@ -200,6 +201,7 @@ class Table(PackedStream):
             yield arrow().table(arrays, self._schema.names)
         self._check_size(shard, rows)
 
+    @scratch.keeping()
     def row_bytes(self) -> int:
         used = np.flatnonzero(self._sizes)
         shards = set(used[np.arange(WEIGHED_SHARDS) * len(used) // WEIGHED_SHARDS].tolist())

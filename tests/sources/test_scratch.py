@@ -1,0 +1,136 @@
+"""Without `cache=`: what is needed twice is downloaded once, and nothing is left on the disk."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dataloader as dl
+from dataloader.datasets import CSV, JSONL, Hive, WebDataset
+from dataloader.sources.remote import objects, scratch
+from tests.plan.stream.helpers import batches, column, loading
+from tests.sources.test_tables import write
+from tests.support import until
+from tests.support.stores import write_tar
+
+COUNT = 20_000
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "temporary_folder", lambda: str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+def kept(folder):
+    return sum(path.stat().st_size for path in folder.glob("*/*/*"))
+
+
+def table(store, suffix):
+    """A function that builds a table of the numbers up to COUNT, and its file's size."""
+    path, ids = store.root / f"t.{suffix}", [[n] * (n % 9) for n in range(COUNT)]
+    if suffix == "csv":
+        path.write_text("".join(f"{n}\n" for n in ["n", *range(COUNT)]))
+    elif suffix == "jsonl":
+        path.write_text("\n".join(json.dumps({"n": n}) for n in range(COUNT)))
+    else:
+        write(path, {"n": range(COUNT), "ids": ids}, 5000)
+    kind = {"csv": CSV, "jsonl": JSONL}.get(suffix, Hive)
+    return lambda **options: kind(f"{store.url}/{path.name}", **options), path.stat().st_size
+
+
+def numbers(data, workers=0):
+    return sorted(column(batches(data, 1000, shuffle=True, workers=workers), "n"))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "arrow", "stream", "orc", "parquet"])
+@pytest.mark.parametrize("server", ["usual", "ranges", "versions"])
+def test_building_and_a_pass_together_fetch_a_table_once(store, suffix, server):
+    setattr(store, server, False)
+    build, size = table(store, suffix)
+    assert numbers(build(), workers=2) == list(range(COUNT))
+    assert sum(store.sent) <= 1.05 * size
+
+
+def test_a_pass_keeps_nothing_from_a_server_with_ranges(store, folder):
+    write(store.root / "t.parquet", {"n": np.arange(COUNT)}, 5000)
+    write_tar(store.root / "0.tar", dict.fromkeys(range(100), b"x"))
+    assert len(batches(WebDataset(f"{store.url}/0.tar"), 10)) == 10
+    assert not kept(folder)
+    assert numbers(Hive(f"{store.url}/t.parquet")) == list(range(COUNT))
+    assert kept(folder) == 4096  # the end of the file
+
+
+@pytest.mark.parametrize("lacking", ["ranges", "versions"])
+def test_workers_share_a_shard_from_a_simple_server(store, lacking):
+    setattr(store, lacking, False)
+    write_tar(path := store.root / "0.tar", dict.fromkeys(range(3000), bytes(1000)))
+    data = WebDataset(f"{store.url}/0.tar").interleave(lanes=6).filter(bool)
+    assert len(set(column(batches(data, 10, workers=3), "__key__"))) == 3000
+    assert sum(store.sent) < 1.2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("versions", [True, False])
+def test_the_next_epoch_has_a_shard_that_changed_but_kept_its_size(store, ranges, versions):
+    store.ranges, store.versions = ranges, versions
+    write_tar(store.root / "0.tar", dict.fromkeys(range(100), b"old"))
+    data = WebDataset(f"{store.url}/0.tar").interleave(lanes=4).filter(bool)
+    with loading(data, 10) as loader:
+        assert set(column(list(loader), "bin")) == {b"old"}
+        write_tar(store.root / "0.tar", dict.fromkeys(range(100), b"new"))
+        assert set(column(list(loader), "bin")) == {b"new"}
+
+
+def test_a_change_is_an_error_though_all_of_the_table_was_kept(store, monkeypatch):
+    monkeypatch.setattr(objects, "FRESH", 0)
+    data = table(store, "csv")[0]()
+    (store.root / "t.csv").write_text("n\n1\n")
+    with pytest.raises(dl.ConfigError, match="has changed since it was first read"):
+        numbers(data)
+
+
+def test_beyond_the_limit_it_is_fetched_again_with_advice(store, folder, monkeypatch, caplog):
+    monkeypatch.setattr(scratch, "LIMIT", 1000)
+    assert numbers(table(store, "csv")[0]()) == list(range(COUNT))
+    assert not kept(folder)
+    assert caplog.text.count("which cache= would save") == 1
+
+
+def test_a_limit_of_0_keeps_off_the_disk(store, folder, caplog):
+    assert numbers(table(store, "csv")[0](cache_limit=0)) == list(range(COUNT))
+    assert not folder.exists()
+    assert not caplog.text
+
+
+def test_a_host_without_the_folder_does_not_make_one(store, folder, tmp_path, caplog):
+    store.ranges = False
+    write_tar(store.root / "0.tar", {0: b"x"})
+    data = WebDataset(f"{store.url}/0.tar")
+    folder.rename(tmp_path / "elsewhere")
+    assert column(batches(data, 1), "bin") == [b"x"]
+    assert not folder.exists()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_the_folder_ends_with_its_process(store, tmp_path, ending):
+    table(store, "csv")
+    (temporary := tmp_path / "it's $HOME").mkdir()
+    source = f"import dataloader as dl; dl.datasets.CSV('{store.url}/t.csv'); input('built\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", source],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(temporary)},
+        start_new_session=True,
+    ) as script:
+        assert script.stdout.readline() == b"built\n"
+        (made,) = temporary.iterdir()
+        assert kept(made) == (store.root / "t.csv").stat().st_size
+        os.killpg(script.pid, signal.SIGKILL) if ending == "kill" else script.communicate(b"\n")
+    until(lambda: not list(temporary.iterdir()))
