@@ -12,7 +12,8 @@ import os
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +24,11 @@ import pyarrow.orc
 import pyarrow.parquet as pq
 
 import dataloader as dl
-from benchmarks.object_store import ENVIRONMENT, serving
+from benchmarks.object_store import ENVIRONMENT, ObjectStore, serving
 from benchmarks.remote import COLUMNS, TWO
 from dataloader.datasets import CSV, JSONL, Hive, WebDataset
 
-FILES, WORKERS = 4, 4
+WORKERS = 4
 random = np.random.default_rng(0)
 
 
@@ -81,60 +82,78 @@ def write_tar(names: Callable[[int], list[str]]) -> Callable[[Path, int], None]:
 images = write_tar(lambda count: [f"{n}.jpg" for n in range(count)])
 two_kinds = write_tar(lambda count: [f"{n}.{'jpg' if n % 3 else 'png'}" for n in range(count)])
 with_stats = write_tar(lambda count: [*(f"{n}.jpg" for n in range(count)), "stats.json"])
+two_columns = partial(Hive, columns=TWO)
 
 
-def filtered_tars(urls: str) -> Any:
-    return WebDataset(urls).filter(bool)
+def filtered_tars(urls: str, **options: Any) -> Any:
+    return WebDataset(urls, **options).filter(bool)
+
+
+def filtered_table(urls: str, **options: Any) -> Any:
+    return Hive(urls, fill={"ids": 0}, **options).interleave(memory="8MB").filter(bool)
 
 
 class Job(NamedTuple):
     suffix: str
     write: Callable[[Path, int], None]
-    dataset: Callable[[str], Any]
+    dataset: Callable[..., Any]
     needed: float = 1  # as a share of the files
     ranges: bool = True
     versions: bool = True
+    files: int = 8
 
 
 JOBS = {
     "CSV": Job("csv", write_csv, CSV),
     "JSONL, gzipped": Job("jsonl.gz", write_jsonl, JSONL),
     "Arrow": Job("arrow", write_arrow, Hive),
-    "Arrow, 2 columns of 40": Job("arrow", write_arrow, lambda urls: Hive(urls, TWO), 2 / 40),
+    "Arrow, 2 columns of 40": Job("arrow", write_arrow, two_columns, 2 / 40),
     "ORC": Job("orc", write_orc(64 << 20), Hive),
-    "ORC, 2 columns of 40": Job("orc", write_orc(64 << 20), lambda urls: Hive(urls, TWO), 2 / 40),
-    "ORC, stripes of 64 kB": Job("orc", write_orc(64 << 10), Hive),
+    "ORC, 2 columns of 40": Job("orc", write_orc(64 << 20), two_columns, 2 / 40),
+    "ORC, stripes of 256 kB": Job("orc", write_orc(256 << 10), Hive),
     "Parquet, with empty lists": Job("parquet", write_lists, Hive),
     "Parquet, with `filters=`": Job(
-        "parquet", write_parquet, lambda urls: Hive(urls, TWO, [(TWO[0], "<", 0.5)]), 2 / 40
+        "parquet", write_parquet, partial(two_columns, filters=[(TWO[0], "<", 0.5)]), 2 / 40
     ),
     "Parquet, no `Range`": Job("parquet", write_parquet, Hive, ranges=False),
-    "Parquet with `.filter`, no ETag": Job(
+    "Parquet with `.filter`, one file, no ETag": Job(
         "parquet",
         write_lists,
-        lambda urls: Hive(urls, fill={"ids": 0}).interleave(memory="8MB").filter(bool),
+        filtered_table,
         versions=False,
+        files=1,
     ),
-    "Tars with `.filter`, no `Range`": Job("tar", images, filtered_tars, ranges=False),
-    "Tars with `.filter`, no ETag": Job("tar", images, filtered_tars, versions=False),
+    "Tars with `.filter`, one file, no `Range`": Job(
+        "tar", images, filtered_tars, ranges=False, files=1
+    ),
+    "Tars with `.filter`, one file, no ETag": Job(
+        "tar", images, filtered_tars, versions=False, files=1
+    ),
     "Tars of JPEGs and PNGs": Job("tar", two_kinds, WebDataset),
     "Tars that end with statistics": Job("tar", with_stats, WebDataset),
 }
 
 
-def measure(job: Job, megabytes: int) -> Iterator[str]:
+def run(store: ObjectStore, job: Job, **options: Any) -> tuple[int, int]:
+    """The bytes sent for building the dataset and the loader, and then for one pass."""
+    store.sent.clear()
+    data = job.dataset(f"{store.url}/{{0..{job.files - 1}}}.{job.suffix}", **options)
+    with dl.Loader(data, 256, shuffle=True, workers=WORKERS) as loader:
+        built = sum(store.sent)
+        for _ in loader:
+            time.sleep(0.001)  # so that all the workers have started before the end
+    return built, sum(store.sent) - built
+
+
+def row(job: Job, megabytes: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as store:
-        for n in range(FILES):
-            job.write(store.root / f"{n}.{job.suffix}", megabytes * 1_000_000 // FILES)
+        for n in range(job.files):
+            job.write(store.root / f"{n}.{job.suffix}", megabytes * 1_000_000 // job.files)
         needed = job.needed * sum(path.stat().st_size for path in store.root.iterdir())
         store.ranges, store.versions = job.ranges, job.versions
-        data = job.dataset(f"{store.url}/{{0..{FILES - 1}}}.{job.suffix}")
-        yield f"{(built := sum(store.sent)) / needed:.2f}"
-        with dl.Loader(data, 256, shuffle=True, workers=WORKERS) as loader:
-            for _ in loader:
-                time.sleep(0.001)  # so that all the workers have started before the end
-        yield f"{(sum(store.sent) - built) / needed:.2f}"
-        yield f"{np.mean(store.sent) / 1e6:.2f}"
+        together, request = sum(run(store, job)), np.mean(store.sent) / 1e6
+        apart = [nbytes / needed for nbytes in run(store, job, cache_limit=0)]
+        return [f"{figure:.2f}" for figure in (together / needed, request, *apart)]
 
 
 def main() -> None:
@@ -144,10 +163,11 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     logging.disable(logging.WARNING)
-    print("| Job | Building | A pass | MB a request |\n|---|---:|---:|---:|")
+    print("| Job | In all | MB a request | No folder: building | No folder: a pass |")
+    print("|---|---:|---:|---:|---:|")
     for name, job in JOBS.items():
         if arguments.only in name:
-            print(f"| {' | '.join([name, *measure(job, arguments.megabytes)])} |", flush=True)
+            print(f"| {' | '.join([name, *row(job, arguments.megabytes)])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,11 @@ class Download(Ranged):
     def __init__(self, source: Object, spans: Spans) -> None:
         super().__init__(source.label, source.size)
         self._source = source
-        spans = sorted((start, min(stop, source.size)) for start, stop in spans)
+        self.expect(spans)
+
+    def expect(self, spans: Spans) -> None:
+        """Begin to fetch these, in place of any before."""
+        spans = sorted((start, min(stop, self._size)) for start, stop in spans)
         self._requests = _requests(spans)
         self._starts = [request.start for request in self._requests]
         self._long_spans = max(1, sum(stop - start > REQUEST for start, stop in spans))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 from dataloader.sources.files import File
@@ -19,8 +20,8 @@ class Format:
     schema: Any
     footer = b""  # what saves a request when the file is opened again
 
-    def groups(self) -> Iterator[tuple[int, set[str]]]:
-        """Each group's row count, and the columns that its metadata does not clear of nulls."""
+    def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
+        """Each group's row count, and those of `names`, at least, that may have nulls."""
         raise NotImplementedError
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
@@ -84,7 +85,7 @@ class Parquet(Format):
         about, wanted = self._metadata.row_group(group), set(names)
         return about, {n: about.column(n) for n, top in enumerate(self._tops) if top in wanted}
 
-    def groups(self) -> Iterator[tuple[int, set[str]]]:
+    def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
         columns = zip(self._tops, self._metadata.schema, strict=True)
         optional = [top for top, column in columns if column.max_definition_level]
         for group in range(self._metadata.num_row_groups):
@@ -130,21 +131,30 @@ class ORC(Format):
     """pyarrow hands over the file's tail, but not the counts in it. Numbers are orc_proto's."""
 
     def __init__(self, file: File) -> None:
-        self._file = arrow("orc").ORCFile(_source(file))
+        self._source = _source(file)
+        self._file = arrow("orc").ORCFile(self._source)
         self.schema = self._file.schema
 
-    def groups(self) -> Iterator[tuple[int, set[str]]]:
-        footer = _message(_message(self._file.reader.serialized_file_tail())[2][0])
-        has_null = [_message(stats).get(10, [1])[0] for stats in footer.get(7, [])]
+    @cached_property
+    def _footer(self) -> dict[int, list[Any]]:
+        return _message(_message(self._file.reader.serialized_file_tail())[2][0])
+
+    def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
+        has_null = [_message(stats).get(10, [1])[0] for stats in self._footer.get(7, [])]
         suspects, at = set(), 1
         for field in self.schema:
             start, at = at, at + _nodes(field.type)
             if any(has_null[start:at]) or at > len(has_null):
                 suspects.add(field.name)
-        for stripe in footer.get(3, []):
+        for stripe in self._footer.get(3, []):
             yield _message(stripe)[5][0], suspects
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
+        if isinstance(self._source, Download) and len(names) == len(self.schema):
+            # pyarrow would ask for 128 kB at a time. Only it knows where single columns lie.
+            stripe = _message(self._footer[3][group])
+            start, index, data, footer = (stripe.get(number, [0])[0] for number in (1, 2, 3, 4))
+            self._source.expect([(start + index, start + index + data + footer)])
         yield self._file.read_stripe(group, names or self.schema.names[:1])
 
 
@@ -180,22 +190,33 @@ class Arrow(Format):
     """The stream format has no index, so such a file is one group."""
 
     def __init__(self, file: File, is_stream: bool) -> None:
-        ipc, self._is_stream = arrow("ipc"), is_stream
+        self._is_stream = is_stream
         if file.is_remote:
-            source = file.open() if is_stream else _source(file)
+            self._source = file.open() if is_stream else _source(file)
         else:
-            source = arrow().memory_map(file.path)
-        open_ = ipc.open_stream if is_stream else ipc.open_file
-        self._reader = open_(source, options=ipc.IpcReadOptions(use_threads=False))
+            self._source = arrow().memory_map(file.path)
+        self._reader = self._opened([])
         self.schema = self._reader.schema
 
-    def groups(self) -> Iterator[tuple[int, set[str]]]:
+    def _opened(self, fields: list[int]) -> Any:
+        ipc = arrow("ipc")
+        options = ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        return (ipc.open_stream if self._is_stream else ipc.open_file)(
+            self._source, options=options
+        )
+
+    def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
         for group in range(1 if self._is_stream else self._reader.num_record_batches):
-            found = [(batch.num_rows, suspects(batch)) for batch in self.read(group, [])]
-            yield sum(rows for rows, _ in found), {name for _, names in found for name in names}
+            found = [(batch.num_rows, suspects(batch)) for batch in self.read(group, names)]
+            yield sum(rows for rows, _ in found), {name for _, each in found for name in each}
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
-        yield from self._reader if self._is_stream else [self._reader.get_batch(group)]
+        if self._is_stream:
+            yield from self._reader
+            return
+        fields = [n for n, name in enumerate(self.schema.names) if name in names] or [0]
+        reader = self._reader if len(fields) == len(self.schema) else self._opened(fields)
+        yield reader.get_batch(group)
 
 
 def suspects(block: Any) -> set[str]:

@@ -137,7 +137,7 @@ class Hive(Table):
             names = [name for name in reader.schema.names if name in (self._wanted or [name])]
             if len(set(names)) < len(names):
                 raise ValueError(f"its column names repeat: {names}")
-            return reader.footer, reader.schema, list(reader.groups())
+            return reader.footer, reader.schema, list(reader.groups(names))
 
     def _relevant(self, schema: Any) -> Any:
         """Files need not agree on a column that is left out, or whose type is given."""
