@@ -2,6 +2,7 @@
 
 Two halves have no extension in common. So as long as one extension is in every sample, there are
 no halves, and once none is, the reader goes through all the headers. That finds every bad shard.
+For a remote one it is a second download, so that waits until a key comes again, as a half's must.
 
 It may find it late, since a tar does not list its members, and going through the headers of every
 shard first would cost a seek for each sample, or a second download. To find it before a half is
@@ -12,26 +13,27 @@ served, the first samples and any unusual ones are held back while the reader lo
 | `0.jpg 0.cls 1.jpg 1.cls` | A good shard, or more members at its end | The last headers |
 | `0.jpg 1.jpg 2.jpg` | Images alone, or images and then labels | The last headers |
 | `0.jpg 0.txt 1.jpg 2.jpg 2.txt` | An optional member, or one that comes later | All, if near |
-| `7.jpg 3.cls 9.cls 1.jpg` | Samples of two kinds, or the order of a directory | All headers |
+| `7.jpg 3.cls 9.cls 1.jpg` | Two kinds of sample, or a directory's order | All, or the last ones |
 
 A shard is "far" if going through it twice is costly: it is remote, or large and compressed.
 """
 
 import math
+from array import array
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse
+from itertools import filterfalse, groupby
 from typing import Any
 
 from dataloader.data.batch import Fields
 from dataloader.data.blame import skippable
 from dataloader.errors import DataError
-from dataloader.sources.tars import END, KEY, METADATA, Archive, Name, name_of
+from dataloader.sources.tars import END, KEY, METADATA, Archive, name_of
 
 AHEAD = 8  # samples that must look usual before the held ones are served
 MOST_SAMPLES, MOST_BYTES = 32, 16 << 20  # held by each of the hundred or so shards that may be open
 MOST_UNPACKED = 256 << 20  # bytes of a compressed local file that is unpacked only for its names
 LOCAL_TAIL = 16 << 20  # the last bytes of a local shard, in which every header is looked at
-REMOTE_TAILS = 32 << 10, 256 << 10, 2 << 20  # those in which a remote one's last sample is sought
+REMOTE_TAILS = 32 << 10, 256 << 10, 2 << 20  # those in which a remote one's last samples are sought
 TAIL_SHARE = 8  # a remote tail is fetched only from a shard so many times as large
 _SAMPLE_BYTES = 300  # beside its contents
 Item = tuple[Fields, Any]  # a sample, and the place after it
@@ -47,6 +49,10 @@ class InOrder:
         self._archive, self._file, self._at_start = archive, archive.file, not place
         start, common = place or (None, None)
         self._items = archive.samples(start)
+        self._keys: _Keys | None = None  # if it has all that have been read
+        if self._file.is_remote and self._at_start:
+            self._keys = _Keys()
+            self._items = self._keys.noting(self._items)
         self._in_all: list[str] | None = common  # None until there is a sample
         self._in_any: set[str] = set(common or ())
         self._is_cleared = False  # all its names have been seen
@@ -64,7 +70,7 @@ class InOrder:
             held = self._hold(item)
             self._refuse_halves(sample for sample, _ in held)
             self._is_cleared = self._at_start and held[-1][1] == END
-            if not (self._is_cleared or self._damage) and self._is_doubtful():
+            if not (self._is_cleared or self._damage) and self._is_doubtful(held):
                 self._refuse_halves(self._all_names())
                 self._is_cleared = True
             self._at_start = False
@@ -109,33 +115,44 @@ class InOrder:
     def _is_far(self) -> bool:
         return self._file.is_remote or (self._archive.packed and self._file.size() > MOST_UNPACKED)
 
-    def _is_doubtful(self) -> bool:
+    def _is_doubtful(self, held: list[Item]) -> bool:
         """Whether all the headers must be gone through."""
         in_all = set(self._in_all or ())
+        if in_all == {KEY} and self._keys:
+            return self._keys.one_came_again() or (self._at_start and self._end_has_pairs(held))
         if in_all == {KEY} or (in_all != self._in_any and not self._is_far()):
             return True
         if not self._at_start:
             return False
         if self._file.is_remote:
-            return self._ends_with_half(in_all)
-        if last := self._last_names(LOCAL_TAIL):
-            return any(name.extension not in self._in_any for name in last)
+            return self._ends_with_others(in_all)
+        if last := self._last_samples(LOCAL_TAIL):
+            return any(sample.keys() - self._in_any for sample in last)
         return len(self._in_any) == 2 and not self._is_far()
 
-    def _ends_with_half(self, in_all: set[str]) -> bool:
-        """Whether the last sample has none of those. A rare member beside one is no sign."""
+    def _ends_with_others(self, in_all: set[str]) -> bool:
+        """Whether the last two samples are alike and have none of those. One may be statistics."""
         for tail in REMOTE_TAILS:
             if tail * TAIL_SHARE > self._file.size():
                 break
-            names = self._last_names(tail)
-            for name in reversed(names):
-                if name.key != names[-1].key or name.extension in in_all:
-                    return name.key != names[-1].key
+            last = self._last_samples(tail)
+            if last and last[-1].keys() & in_all != {KEY}:
+                break
+            if len(last) > 1:
+                return last[-1].keys() == last[-2].keys()
         return False
 
-    def _last_names(self, nbytes: int) -> list[Name]:
+    def _end_has_pairs(self, held: list[Item]) -> bool:
+        """In a directory's order, an eighth of n samples' members has n / 64 pairs of halves."""
+        last = self._last_samples(self._file.size() // TAIL_SHARE)
+        return bool(_halves([*(sample for sample, _ in held), *last]))
+
+    def _last_samples(self, nbytes: int) -> list[Fields]:
+        """With empty members. The first may lack some."""
         paths = filterfalse(METADATA.match, self._archive.last_paths(nbytes))
-        return [name for name in map(name_of, paths) if name and name.extension]
+        names = (name for name in map(name_of, paths) if name and name.extension)
+        runs = groupby(names, lambda name: name.key)
+        return [{KEY: key, **{name.extension: b"" for name in run}} for key, run in runs]
 
     def _all_names(self) -> Iterator[Fields]:
         try:
@@ -146,14 +163,38 @@ class InOrder:
                 raise
 
     def _refuse_halves(self, samples: Iterable[Fields]) -> None:
-        """A key may come again for another sample, but then it repeats an extension too."""
-        earlier: dict[str, list[str]] = {}
-        for sample in samples:
-            key, extensions = sample[KEY], [name for name in sample if name != KEY]
-            if (before := earlier.get(key)) and set(before).isdisjoint(extensions):
-                raise DataError(
-                    f"in {self._file!r}, the member '{key}.{extensions[0]}' is apart from "
-                    f"'{key}.{before[0]}', so each would be half a sample. Write the shard again "
-                    "in the order of the names, as `tar --sort=name` does"
-                )
-            earlier[key] = extensions
+        if halves := _halves(samples):
+            raise DataError(
+                f"in {self._file!r}, the member '{halves[1]}' is apart from '{halves[0]}', so each "
+                "would be half a sample. Write the shard again in the order of the names, as "
+                "`tar --sort=name` does"
+            )
+
+
+def _halves(samples: Iterable[Fields]) -> tuple[str, str] | None:
+    """Two members that are apart. Another sample with the same key repeats an extension too."""
+    earlier: dict[str, list[str]] = {}
+    for sample in samples:
+        key, extensions = sample[KEY], [name for name in sample if name != KEY]
+        if (before := earlier.get(key)) and set(before).isdisjoint(extensions):
+            return f"{key}.{before[0]}", f"{key}.{extensions[0]}"
+        earlier[key] = extensions
+    return None
+
+
+class _Keys:
+    """The hashes of a shard's keys. Most shards never need the set, which is ten times as large."""
+
+    def __init__(self) -> None:
+        self._new, self._seen = array("q"), set[int]()
+
+    def noting(self, items: Iterator[Item]) -> Iterator[Item]:
+        for item in items:
+            self._new.append(hash(item[0][KEY]))
+            yield item
+
+    def one_came_again(self) -> bool:
+        count = len(self._seen) + len(self._new)
+        self._seen.update(self._new)
+        del self._new[:]
+        return len(self._seen) < count

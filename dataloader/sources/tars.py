@@ -1,7 +1,6 @@
 """A tar file's members, grouped into samples by WebDataset's rules."""
 
 import gzip
-import io
 import logging
 import os
 import re
@@ -128,12 +127,13 @@ class Archive:
                 with suppress(Exception), self._opened(None) as plain:
                     paths.extend(_paths(plain.read, plain.read))
             return paths
-        # A local file gets a small buffer, so that the contents of large members are not read.
-        remote = self.file.is_remote
-        with self.file.open(start) if remote else open(self.file.path, "rb", 8 * BLOCK) as raw:
+        if self.file.is_remote:
+            with self.file.open(start) as raw:
+                return list(_paths(raw.read, raw.read))
+        # A small buffer, so that the contents of large members are not read.
+        with open(self.file.path, "rb", 8 * BLOCK) as raw:
             raw.seek(start)
-            plain = io.BytesIO(raw.read()) if remote else raw
-            return list(_paths(plain.read, lambda count: plain.seek(count, os.SEEK_CUR)))
+            return list(_paths(raw.read, lambda count: raw.seek(count, os.SEEK_CUR)))
 
 
 def _paths(read: Callable[[int], bytes], skip: Callable[[int], Any]) -> Iterator[str]:

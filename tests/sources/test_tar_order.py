@@ -37,6 +37,9 @@ GOOD = {
     "one late label": [*GROUPED[:199:2], *GROUPED[199:201], *IMAGES[101:]],
     "a rare member at the end": [*GROUPED, f"{COUNT - 1}.txt"],
     "keys that come again": GROUPED[:4] * 2 + IMAGES,
+    "two kinds": [f"{n}.{'png' if n % 3 else 'jpg'}" for n in range(COUNT)],
+    "statistics last": [*GROUPED, "stats.json"],
+    "statistics first": ["stats.json", *GROUPED],
 }
 
 
@@ -137,9 +140,19 @@ def test_good_tars_are_fetched_once_and_resume_anywhere(stored, name):
 
 
 def test_good_tars_that_need_all_their_names_checked(stored):
-    two_kinds = [f"{n}.{'png' if n % 3 else 'jpg'}" for n in range(COUNT)]
-    for names in two_kinds, [*IMAGES, LABELS[-1]]:
+    again = GOOD["two kinds"][: COUNT // 2] * 2
+    for names in again, [*IMAGES, LABELS[-1]]:
         assert len(WebDataset(stored(names)).next(10**6)) == COUNT
+
+
+@pytest.mark.parametrize("name", [*BAD, *BAD_LATE])
+def test_halves_that_were_not_seen_in_time_are_refused_in_the_end(stored, name, monkeypatch):
+    for limit in "AHEAD", "MOST_SAMPLES", "MOST_BYTES", "MOST_UNPACKED", "LOCAL_TAIL":
+        monkeypatch.setattr(tar_order, limit, 0)
+    monkeypatch.setattr(tar_order, "REMOTE_TAILS", [0])
+    monkeypatch.setattr(Archive, "last_paths", lambda *_: [])
+    with pytest.raises(dl.DataError, match="is apart from"):
+        WebDataset(stored((BAD | BAD_LATE)[name])).next(10**6)
 
 
 def test_a_loader_names_the_shard_and_the_member(tmp_path):

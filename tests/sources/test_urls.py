@@ -27,7 +27,7 @@ from dataloader.errors import redacted
 from dataloader.sources.remote import download, objects, web
 from dataloader.sources.storage import Storage
 from tests.plan.stream.helpers import batches, column, loading
-from tests.sources.test_tables import read, write
+from tests.sources.test_tables import python, read, write
 from tests.support import descendants
 from tests.support.stores import write_tar
 
@@ -86,6 +86,27 @@ def test_a_pass_over_parquet_fetches_what_it_needs(store, wide, columns, shuffle
     least = sum(needed(path, columns) for path in store.root.iterdir())
     assert least <= sum(store.sent) <= 1.01 * least
     assert len(store.sent) <= 4 + 10 * 2  # the footers, and two for each row group
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "orc"])
+def test_other_formats_fetch_only_their_columns_too(store, suffix):
+    rows = np.random.default_rng(0).random(50_000, np.float32)
+    table = pa.table(dict.fromkeys(WIDE, rows))
+    if suffix == "arrow":  # whose dictionaries are stored apart from the batches
+        kinds = pa.array(["a", "b"] * 25_000).dictionary_encode()
+        table = table.set_column(0, "c0", kinds).set_column(3, "c3", kinds)
+    size = write(store.root / f"t.{suffix}", table, 25_000).stat().st_size
+    data = Hive(f"{store.url}/t.{suffix}", ["c27", "c3"], cache_limit=0)
+    store.sent.clear()
+    assert python(read(data, 5000)) == table.select(["c27", "c3"]).to_pydict()
+    assert sum(store.sent) < 0.15 * size
+
+
+def test_a_whole_orc_stripe_comes_in_large_requests(store):
+    rows = np.random.default_rng(0).random(25_000, np.float32)
+    write(store.root / "t.orc", dict.fromkeys(WIDE, rows), 25_000)
+    assert Hive(f"{store.url}/t.orc").next(25_000)["c27"].tolist() == rows.tolist()
+    assert len(store.sent) < 10
 
 
 def test_a_checkpoint_of_a_remote_table_serves_a_local_copy(store, wide):
