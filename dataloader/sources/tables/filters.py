@@ -1,8 +1,11 @@
 """Conditions on columns, written as pyarrow and pandas write them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Any
+
+import msgspec
 
 from dataloader.errors import ConfigError
 from dataloader.sources.tables.columns import arrow, plain
@@ -29,28 +32,20 @@ def parse(filters: Any) -> Filters:
         filters = [(k, "in" if isinstance(v, _MANY) else "=", v) for k, v in filters.items()]
     if filters is None or (isinstance(filters, list | tuple) and not filters):
         return []
-    if _is_condition(filters):
-        filters = [filters]
-    if _is_conjunction(filters):
-        filters = [filters]
-    if isinstance(filters, list | tuple) and all(map(_is_conjunction, filters)):
-        return [[tuple(condition) for condition in each] for each in filters]
+    for nested in [[filters]], [filters], filters:  # a condition, a list of them, or several lists
+        with suppress(msgspec.ValidationError):
+            parsed = msgspec.convert(nested, Filters)
+            if all(each and all(map(_is_known, each)) for each in parsed):
+                return parsed
     raise ConfigError(
         'filters must look like [("year", ">=", 2024), ("shop", "in", ["a", "b"])] or '
         f'{{"year": 2024}}, with the operators {", ".join(_TESTS)}; got {given!r}'
     )
 
 
-def _is_conjunction(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(map(_is_condition, value))
-
-
-def _is_condition(value: Any) -> bool:
-    if not isinstance(value, list | tuple) or len(value) != 3:
-        return False
-    name, test, wanted = value
-    known = isinstance(name, str) and isinstance(test, str) and test in _TESTS
-    return known and test.endswith("in") == isinstance(wanted, _MANY)
+def _is_known(condition: tuple[str, str, Any]) -> bool:
+    _, test, wanted = condition
+    return test in _TESTS and test.endswith("in") == isinstance(wanted, _MANY)
 
 
 def passing(filters: Filters, columns: Mapping[str, Any], size: int) -> Any:
