@@ -23,7 +23,7 @@ from dataloader.sources.tables.conventions import (
 )
 from dataloader.sources.tables.filters import parse, passing
 from dataloader.sources.tables.partitions import typed
-from dataloader.sources.tables.table import Blocks, Table, blame, check_names, column, unify
+from dataloader.sources.tables.table import Blocks, Table, blame, check_names, column
 
 log = logging.getLogger("dataloader")
 SUFFIXES = ".parquet", ".orc", ".arrow"
@@ -106,30 +106,29 @@ class Hive(Table):
 
     def _survey(self) -> tuple[list[int], list[set[str]]]:
         """From metadata: each group's size, and its columns that may be null."""
-        found, groups, room = None, [], FOOTERS * self._remote
-        schemas: list[Any] = []
+        pa, room = arrow(), FOOTERS * self._remote
+        found, groups = pa.schema([]), []
+        schemas: list[Any] = []  # one for each run of files that have the same
         self._footers: list[bytes] = []
         self._special: set[str] = set()  # the columns that mean more than their stored type says
         each = background.pool("readers").map if self._remote else map
         for file, (footer, stored, own) in enumerate(each(self._look_at, range(len(self._paths)))):
             room -= len(footer)
             self._footers += [footer] * (room >= 0)
-            keys = {key for key, value in self._folders(file).items() if value is None}
-            groups += [(file, n, rows, nulls | keys) for n, (rows, nulls) in enumerate(own)]
             schema = self._relevant(stored)
-            schemas.append(schemas[-1] if schemas and schemas[-1] == schema else schema)
-            where = f"{self._file(file)} does not fit the files before it"
-            with blame(where, "Choose one type with types="):
-                found = unify(found, schema)
-        self._found = arrow().schema([*(found or ()), *self._keys.items()])
+            if not schemas or schema != schemas[-1]:
+                schemas.append(schema)
+                where = f"{self._file(file)} does not fit the files before it"
+                with blame(where, "Choose one type with types="):
+                    found = pa.unify_schemas([found, schema], promote_options="permissive")
+            keys = {key for key, value in self._folders(file).items() if value is None}
+            run = len(schemas) - 1
+            groups += [(file, n, rows, nulls | keys, run) for n, (rows, nulls) in enumerate(own)]
+        self._found = pa.schema([*found, *self._keys.items()])
         self._groups = np.array([group[:2] for group in groups], np.int64).reshape(-1, 2)
         # A file's rows are null in what it lacks, be that a column or a struct's member.
-        lacking = {
-            key: {field.name for field in set(found or ()) - set(schema)}
-            for key, schema in {id(schema): schema for schema in schemas}.items()
-        }
-        suspects = [nulls | lacking[id(schemas[file])] for file, _, _, nulls in groups]
-        return [group[2] for group in groups], suspects
+        lacking = [{field.name for field in set(found) - set(schema)} for schema in schemas]
+        return [group[2] for group in groups], [nulls | lacking[run] for *_, nulls, run in groups]
 
     def _look_at(self, file: int) -> tuple[bytes, Any, list[tuple[int, set[str]]]]:
         with blame(str(self._file(file)), _DAMAGED):

@@ -248,13 +248,6 @@ def column(block: Any, field: Any) -> Any:
     return array if array.type == field.type else array.cast(field.type)
 
 
-def unify(known: Any, schema: Any) -> Any:
-    """The types that hold both schemas' values."""
-    if known is None or known == schema:
-        return known or schema
-    return arrow().unify_schemas([known, schema], promote_options="permissive")
-
-
 def check_names(option: str, names: Collection[str], valid: Collection[str]) -> None:
     for name in names:
         if name not in valid:
