@@ -165,8 +165,7 @@ class Rule:
         elif array.null_count and has_no_null(kind):
             raise ValueError(f"it has a null that its metadata denies; give fill={{{name!r}: 0}}")
         if pa.types.is_time(kind):
-            ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
-            array = ticks.cast(pa.int64()).view(pa.duration(kind.unit))
+            array = arrow("compute").subtract(array, pa.scalar(0, kind))  # the time since midnight
         elif not pa.types.is_primitive(kind) or pa.types.is_null(kind):
             return array.to_pylist()
         values = array.to_numpy(zero_copy_only=False)
