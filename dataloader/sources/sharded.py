@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data.context import current_pass
 from dataloader.data.file_order import FileOrder
 from dataloader.data.streams import EncodedStream, is_built_in
 from dataloader.sources.files import File, Paths, is_url
@@ -16,8 +15,6 @@ from dataloader.sources.storage import Storage
 class Files(EncodedStream):
     """A stream with one shard for each of its `paths`."""
 
-    _pass = 0, 0  # that of the open shard, which another thread may read
-
     def __init__(self, paths: Paths, storage: Storage, suffixes: Collection[str]) -> None:
         self._storage = storage
         found = self._storage.find(paths, suffixes)
@@ -25,12 +22,8 @@ class Files(EncodedStream):
         self.shards, self._remote = len(found), any(map(is_url, found))
         self.cheap_to_keep_open = self._file(0).codec in (None, "gzip")  # others take megabytes
 
-    def open(self, shard: int) -> None:
-        self._pass = current_pass()
-        super().open(shard)
-
     def _file(self, shard: int) -> File:
-        return self._storage.file(self.paths[shard], pass_=self._pass)
+        return self._storage.file(self.paths[shard])
 
     def __getstate__(self) -> dict[str, Any]:
         """Each shard is read by a copy. An array is mapped, where a list would be built anew."""

@@ -14,7 +14,7 @@ from dataloader.sources import listing
 from dataloader.sources.files import File, Paths, is_url
 from dataloader.sources.listing import Found
 from dataloader.sources.remote.cache import Cache
-from dataloader.sources.remote.objects import Object, Reader
+from dataloader.sources.remote.objects import Object
 from dataloader.sources.remote.scratch import Scratch, temporary_folder
 from dataloader.sources.remote.web import Stat
 
@@ -44,8 +44,8 @@ class Storage:
         self._protocols: set[str] = set()
         self._scratch: Scratch | None = None
         self._spares_disk = cache is None and cache_limit == 0
-        has_limit = cache_limit is not None and not self._spares_disk
-        self._limit = byte_count("cache_limit", cache_limit or 0) if has_limit else None
+        limit = None if self._spares_disk else cache_limit
+        self._limit = None if limit is None else byte_count("cache_limit", limit)
         self._cache = None if cache is None else Cache(cache, self._limit)
 
     def find(self, paths: Paths, suffixes: Collection[str] = ()) -> Found:
@@ -84,26 +84,23 @@ class Storage:
         self._cache = self._cache or Cache(folder, self._limit)
         return path[match.end() :]
 
-    def file(self, path: str, pinned: bool = False, pass_: tuple[int, int] = (0, 0)) -> File:
-        """If it is `pinned`, a URL must stay the version that it was when it was first opened.
-
-        If not, it may change from one pass, a seed and an epoch, to the next.
-        """
+    def file(self, path: str, pinned: bool = False) -> File:
+        """If it is `pinned`, a URL must stay the version that it was when it was first opened."""
         if not is_url(path):
             return File(path)
         if pinned or path in self._stats:
             return File(path, partial(_pinned, self, path))
-        return File(path, partial(self._object, path, pass_))
+        return File(path, partial(self._object, path))
 
-    def _object(self, path: str, pass_: tuple[int, int] | None) -> Object:
-        reader, stat = Reader(self._token, pass_), self._stats.get(path)
-        return Object(path, self._options, self._cache, self._scratch, reader, stat)
+    def _object(self, path: str) -> Object:
+        stat = self._stats.get(path)
+        return Object(path, self._options, self._cache, self._scratch, self._token, stat)
 
 
 @lru_cache(maxsize=32)
 def _pinned(storage: Storage, path: str) -> Object:
     """Such a file is opened for each of its parts, and may have had to be downloaded whole."""
-    found = storage._object(path, None)
+    found = storage._object(path)
     storage._stats[path] = found.stat
     return found
 

@@ -21,12 +21,12 @@ A shard is "far" if going through it twice is costly: it is remote, or large and
 import math
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse, groupby
+from itertools import filterfalse, groupby, pairwise, takewhile
 from typing import Any
 
 from dataloader.data.batch import Fields
 from dataloader.data.blame import skippable
-from dataloader.errors import DataError
+from dataloader.errors import ConfigError, DataError
 from dataloader.sources.tars import END, KEY, METADATA, Archive, name_of
 
 AHEAD = 8  # samples that must look usual before the held ones are served
@@ -131,15 +131,16 @@ class InOrder:
         return len(self._in_any) == 2 and not self._is_far()
 
     def _ends_with_others(self, in_all: set[str]) -> bool:
-        """Whether the last two samples are alike and have none of those. One may be statistics."""
+        """Whether it ends with like samples that have none of those. One may be statistics."""
         for tail in REMOTE_TAILS:
             if tail * TAIL_SHARE > self._file.size():
                 break
-            last = self._last_samples(tail)
-            if last and last[-1].keys() & in_all != {KEY}:
+            last = [sample.keys() for sample in self._last_samples(tail)]
+            others = list(takewhile(lambda names: names & in_all == {KEY}, reversed(last)))
+            if any(one == other for one, other in pairwise(others)):
+                return True
+            if len(others) < len(last):
                 break
-            if len(last) > 1:
-                return last[-1].keys() == last[-2].keys()
         return False
 
     def _end_has_pairs(self, held: list[Item]) -> bool:
@@ -163,12 +164,13 @@ class InOrder:
                 raise
 
     def _refuse_halves(self, samples: Iterable[Fields]) -> None:
+        """Where halves are noticed depends on where reading began, so they cannot be skipped."""
         if halves := _halves(samples):
             raise DataError(
                 f"in {self._file!r}, the member '{halves[1]}' is apart from '{halves[0]}', so each "
                 "would be half a sample. Write the shard again in the order of the names, as "
                 "`tar --sort=name` does"
-            )
+            ) from ConfigError("a tar's members must be in order, even with skip_errors")
 
 
 def _halves(samples: Iterable[Fields]) -> tuple[str, str] | None:

@@ -5,13 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Hive, WebDataset
-from dataloader.sources.remote import objects, scratch
+from dataloader.sources.remote import cache, objects, scratch
+from dataloader.sources.storage import Storage
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_tables import write
 from tests.support import until
@@ -23,6 +27,7 @@ COUNT = 20_000
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(scratch, "temporary_folder", lambda: str(tmp_path / "scratch"))
+    cache.warn_once.cache_clear()
     return tmp_path / "scratch"
 
 
@@ -48,9 +53,9 @@ def numbers(data, workers=0):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "arrow", "stream", "orc", "parquet"])
-@pytest.mark.parametrize("server", ["usual", "ranges", "versions"])
-def test_building_and_a_pass_together_fetch_a_table_once(store, suffix, server):
-    setattr(store, server, False)
+@pytest.mark.parametrize("ranges", [True, False])
+def test_building_and_a_pass_together_fetch_a_table_once(store, suffix, ranges):
+    store.ranges = ranges
     build, size = table(store, suffix)
     assert numbers(build(), workers=2) == list(range(COUNT))
     assert sum(store.sent) <= 1.05 * size
@@ -65,9 +70,8 @@ def test_a_pass_keeps_nothing_from_a_server_with_ranges(store, folder):
     assert kept(folder) == 4096  # the end of the file
 
 
-@pytest.mark.parametrize("lacking", ["ranges", "versions"])
-def test_workers_share_a_shard_from_a_simple_server(store, lacking):
-    setattr(store, lacking, False)
+def test_workers_share_a_shard_from_a_server_without_ranges(store):
+    store.ranges = False
     write_tar(path := store.root / "0.tar", dict.fromkeys(range(3000), bytes(1000)))
     data = WebDataset(f"{store.url}/0.tar").interleave(lanes=6).filter(bool)
     assert len(set(column(batches(data, 10, workers=3), "__key__"))) == 3000
@@ -92,6 +96,60 @@ def test_a_change_is_an_error_though_all_of_the_table_was_kept(store, monkeypatc
     (store.root / "t.csv").write_text("n\n1\n")
     with pytest.raises(dl.ConfigError, match="has changed since it was first read"):
         numbers(data)
+
+
+def test_a_table_without_a_version_never_has_columns_of_two(store):
+    def write_both(first):
+        values = np.arange(first, first + COUNT)
+        pq.write_table(pa.table({"a": values, "b": values}), path, compression="none")
+
+    store.versions, path = False, store.root / "t.parquet"
+    write_both(0)
+    data = Hive(f"{store.url}/t.parquet", filters=[("a", ">=", 0)])
+    write_both(COUNT)
+    (batch,) = batches(data, COUNT)
+    assert batch["a"].tolist() == batch["b"].tolist()
+
+
+def test_a_new_versions_bytes_are_not_kept_as_the_old_ones(store):
+    for name in "old", "new":
+        (store.root / name).write_text(name)
+    storage = Storage(store.options)
+    file = storage.file(*storage.find("s3://b/old"))
+    assert file.size() == 3
+    (store.root / "new").replace(store.root / "old")
+    with scratch.keeping(), pytest.raises(dl.ConfigError, match="has changed"):
+        file.open().read()
+
+
+def test_later_epochs_do_not_open_an_archive_again(store, monkeypatch):
+    monkeypatch.setattr(objects, "FRESH", 0)
+    table(store, "csv")
+    with zipfile.ZipFile(store.root / "all.zip", "w") as archive:
+        archive.write(store.root / "t.csv", "t.csv")
+    data = CSV(f"zip://t.csv::{store.url}/all.zip")
+    store.requests.clear()
+    assert numbers(data, workers=1) == list(range(COUNT))
+    assert len(store.requests) <= 6  # for the worker's one look at its index
+
+
+def test_a_second_dataset_does_not_push_out_the_first(store, monkeypatch):
+    build, size = table(store, "csv")
+    monkeypatch.setattr(scratch, "LIMIT", 3 * size)
+    first, _ = build(), table(store, "jsonl")[0]()
+    store.sent.clear()
+    assert numbers(first) == list(range(COUNT))
+    assert not store.sent
+
+
+def test_chosen_columns_of_many_record_batches(store, folder, monkeypatch):
+    monkeypatch.setattr(scratch, "MOST_PIECES", 10)
+    kinds = pa.array([f"{n:050}" for n in range(2000)]).dictionary_encode()
+    path = write(store.root / "t.arrow", {"kind": kinds, "n": range(2000)}, 50)
+    data = Hive(f"{store.url}/t.arrow", "n")
+    assert sum(store.sent) < 1.2 * path.stat().st_size  # the dictionary came only once
+    assert len(list(folder.glob("*/*/*"))) == 10
+    assert numbers(data) == list(range(2000))
 
 
 def test_beyond_the_limit_it_is_fetched_again_with_advice(store, folder, monkeypatch, caplog):

@@ -91,9 +91,18 @@ def test_a_local_tar_is_looked_at_further(tmp_path, name, pack):
 
 @pytest.mark.parametrize("stored", ["remote", "large remote"], indirect=True)
 @pytest.mark.parametrize("count", [20, COUNT])
-def test_members_appended_to_a_remote_tar_are_seen_first(stored, count):
-    names = GROUPED[: 2 * count] + [f"{n}.txt" for n in range(count)]
+@pytest.mark.parametrize("last", [[], ["stats.json"]])
+def test_members_appended_to_a_remote_tar_are_seen_first(stored, count, last):
+    names = GROUPED[: 2 * count] + [f"{n}.txt" for n in range(count)] + last
     assert_refused_in_time(stored(names), {"__key__", "jpg", "cls", "txt"})
+
+
+@pytest.mark.parametrize("stored", ["large remote"], indirect=True)
+def test_a_sample_that_the_tail_cuts_is_no_proof_of_order(stored, monkeypatch):
+    path = stored(GROUPED + [f"{n}.{kind}" for n in range(COUNT) for kind in ("npy", "txt")])
+    for tail in range(512, 16_000, 512):
+        monkeypatch.setattr(tar_order, "REMOTE_TAILS", [tail, 32 << 10])
+        assert_refused_in_time(path, {})
 
 
 @pytest.mark.parametrize("name", [*BAD, *BAD_LATE])
@@ -159,7 +168,7 @@ def test_a_loader_names_the_shard_and_the_member(tmp_path):
     names = [f"{n}.{kind}" for kind in ("jpg", "cls") for n in range(2000)]
     (tmp_path / "a.tar").write_bytes(tar_of((name, b"1") for name in names))
     with (
-        dl.Loader(WebDataset(tmp_path), 4, workers=0) as loader,
+        dl.Loader(WebDataset(tmp_path).skip_errors(max_shards=1), 4, workers=0) as loader,
         pytest.raises(dl.DataError, match=r"a\.tar', the member '0\.cls'.*--sort=name"),
     ):
         loader.peek()

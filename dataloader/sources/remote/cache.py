@@ -66,7 +66,7 @@ class Cache:
     ) -> bytes:
         with ExitStack() as stack:
             part = None
-            if self._keeps(may_be_whole):
+            if self.keeps(may_be_whole):
                 with self._forgiving():
                     folder.mkdir(parents=self._is_durable, exist_ok=True)
                     if may_be_whole():
@@ -77,12 +77,12 @@ class Cache:
                 if stored := _stored(folder, start, stop)[0]:  # by whoever had the claim before
                     return stored
             first, data = fetch(start, stop)
-            if part and self._keeps(may_be_whole):
+            if part and self.keeps(may_be_whole):  # the answer may have changed that
                 with self._forgiving():
                     self._store(part, data, folder / f"{first}-{first + len(data)}")
             return bytes(data[start - first : stop - first])
 
-    def _keeps(self, may_be_whole: Callable[[], bool]) -> bool:
+    def keeps(self, may_be_whole: Callable[[], bool]) -> bool:
         """Whether what is being fetched is to be stored."""
         return True
 

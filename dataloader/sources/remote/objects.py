@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 from dataloader.data import spool
@@ -29,16 +29,11 @@ _SIGNATURE = re.compile(
 _hosts_with_ranges: set[str] = set()
 
 
-class Reader(NamedTuple):
-    dataset: UUID  # which its copies in the workers have too
-    pass_: tuple[int, int] | None  # a seed and an epoch; None if all passes read one version
-
-
 class Object:
     """It is the current version, or the one that has the given `stat`. Threads may share it.
 
-    Without a `cache`, it shares its downloads only with objects of the same `reader`, through the
-    spool and the `scratch` folder.
+    Without a `cache`, it uses the `scratch` folder, and shares its other downloads only with
+    copies of the one `dataset`, through the spool.
     """
 
     def __init__(
@@ -47,24 +42,19 @@ class Object:
         options: Mapping[str, Any],
         cache: Cache | None,
         scratch: Scratch | None,
-        reader: Reader,
+        dataset: UUID,
         stat: Stat | None,
     ) -> None:
+        self._scratch, self._dataset = scratch, dataset
         self._at, self._lock = Location(url, options), threading.Lock()
         self.label, self.stat = self._at.label, stat or self._at.stat()
         self._seen_at = -math.inf if stat else time.monotonic()
         self._whole: Any = None  # all its bytes, where they cannot be had in parts
         self._host = "/".join(url.split("/")[:3])
         unsigned = _SIGNATURE.sub("", url) if _SIGNED.search(url) else url
-        identity: tuple[Any, ...] = unsigned, options.get("host"), options.get("port"), *self.stat
-        self._cache = None if self.stat.size is None else cache
-        self._scratch = scratch
-        if not self._cache:
-            identity += (reader.dataset,)
-            # Without a version, a change goes unnoticed. So each pass fetches the file anew.
-            if reader.pass_ and not self.stat.version:
-                identity, self._scratch = (*identity, reader.pass_), None
+        identity = unsigned, options.get("host"), options.get("port"), *self.stat
         self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+        self._cache = None if self.stat.size is None else cache
         self.size = len(self._fetch(0, 0)[1]) if self.stat.size is None else self.stat.size
         if cache and not self._cache:
             warn_once(f"{redacted(self._host)} gives no size for its files, so they are not cached")
@@ -77,16 +67,22 @@ class Object:
     def read(self, start: int, stop: int) -> bytes:
         if self._cache:
             return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
-        fetch = partial(self._read_unshared, start, stop)
-        return spool.shared(f"{self._key} {stop}", stop - start, fetch)
+        if not self.stat.version:  # a change would go unnoticed, so nothing is kept
+            return self._fetch_exactly(start, stop)
+        name = f"{self._dataset} {self._key} {stop}"
+        return spool.shared(name, stop - start, partial(self._through_scratch, start, stop))
 
-    def _read_unshared(self, start: int, stop: int) -> bytes:
+    def _through_scratch(self, start: int, stop: int) -> bytes:
         if not self._scratch or self._whole is not None:
-            first, data = self._fetch(start, stop)
-            return bytes(data[start - first : stop - first])
-        kept = self._scratch.read(self._key, start, stop, self._fetch, self._may_come_whole)
-        self._confirm(within=FRESH)  # there may have been no request that would show a change
-        return kept
+            return self._fetch_exactly(start, stop)
+        data = self._scratch.read(self._key, start, stop, self._fetch, self._may_come_whole)
+        if not self._at.is_archive:  # which is kept whole, and is costly to ask
+            self._confirm(within=FRESH)  # there may have been no request to show a change
+        return data
+
+    def _fetch_exactly(self, start: int, stop: int) -> bytes:
+        first, data = self._fetch(start, stop)
+        return bytes(data[start - first : stop - first])
 
     def _confirm(self, within: float = 0) -> None:
         """Raise if the object has changed. What was seen `within` so many seconds is trusted."""
@@ -124,8 +120,10 @@ class Object:
         if answer.stat and answer.stat == self.stat:
             self._seen_at = time.monotonic()
         else:
-            # The cache must never keep a new version's bytes under the old one's key.
-            self._confirm(within=0 if self._cache or answer.stat else FRESH)
+            # A new version's bytes must never be kept under the old one's key.
+            folder = self._cache or self._scratch
+            is_kept = folder and folder.keeps(self._may_come_whole)
+            self._confirm(within=0 if is_kept or answer.stat else FRESH)
         if span and not answer.is_whole:
             _hosts_with_ranges.add(self._host)
             return span[0], answer.data

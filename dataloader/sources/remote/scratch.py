@@ -4,20 +4,25 @@ They are what is read to build a dataset, which its first pass reads too, and fi
 be fetched whole, of which each worker may want a part. Other hosts have no such folder.
 """
 
+import atexit
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from dataloader.sources.remote.cache import Cache, warn_once
 
 LIMIT = 1 << 30  # bytes; a container may be evicted for filling its /tmp
+MOST_PIECES = 1024  # of one file, since finding a range lists them all
 # It waits for the end of its input. After the renaming, no late worker can add a file.
 _REMOVER = """trap '' HUP INT TERM; exec 3<&0
 (read line <&3; mv -- "$0" "$0.old"; rm -rf -- "$0.old") &"""
-_builds: list[None] = []  # one for each that is under way in this process
+_builds: set[object] = set()  # a token for each that is under way in this process
 
 
 class Scratch(Cache):
@@ -25,9 +30,14 @@ class Scratch(Cache):
 
     def __init__(self) -> None:
         super().__init__(temporary_folder(), LIMIT)
+        self._made = 0  # nothing counts as old, since all that it holds is this script's
 
-    def _keeps(self, may_be_whole: Callable[[], bool]) -> bool:
+    def keeps(self, may_be_whole: Callable[[], bool]) -> bool:
         return bool(_builds) or may_be_whole()
+
+    def _store(self, part: BinaryIO, data: Any, path: Path) -> None:
+        if len(os.listdir(path.parent)) <= MOST_PIECES:
+            super()._store(part, data, path)
 
     def _complain(self, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):  # as on another host
@@ -40,23 +50,29 @@ class Scratch(Cache):
 @contextmanager
 def keeping() -> Iterator[None]:
     """Keep all that is downloaded meanwhile, by any thread."""
-    _builds.append(None)
+    _builds.add(token := object())
     try:
         yield
     finally:
-        _builds.pop()
+        _builds.remove(token)
 
 
 @cache
 def temporary_folder() -> str:
-    """It is removed when this process and its forks have ended, even if they are killed."""
+    """It is removed at exit. If this process is killed, a shell that it starts does that."""
     folder, (reader, _writer) = tempfile.mkdtemp(prefix="dataloader-downloads-"), os.pipe()
-    with open(reader, "rb") as held_open:
+    atexit.register(_remove, folder, os.getpid())
+    with open(reader, "rb") as pipe, suppress(OSError):  # an image may have no shell
         subprocess.run(
             ["/bin/sh", "-c", _REMOVER, folder],
-            stdin=held_open,
+            stdin=pipe,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
     return folder
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

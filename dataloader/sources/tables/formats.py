@@ -1,6 +1,7 @@
 """Parquet, ORC and Arrow files, each seen as a schema and numbered groups of rows."""
 
 import io
+import sys
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
@@ -195,27 +196,32 @@ class Arrow(Format):
             self._source = file.open() if is_stream else _source(file)
         else:
             self._source = arrow().memory_map(file.path)
-        self._reader = self._opened([])
-        self.schema = self._reader.schema
+        self._readers: dict[tuple[int, ...], Any] = {}  # each fetches the file's dictionaries
+        self.schema = self._reader().schema
 
-    def _opened(self, fields: list[int]) -> Any:
-        ipc = arrow("ipc")
-        options = ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        return (ipc.open_stream if self._is_stream else ipc.open_file)(
-            self._source, options=options
-        )
+    def _reader(self, *fields: int) -> Any:
+        """One that reads only those fields, or by default all."""
+        if fields not in self._readers:
+            ipc = arrow("ipc")
+            open_ = ipc.open_stream if self._is_stream else ipc.open_file
+            options = ipc.IpcReadOptions(use_threads=False, included_fields=list(fields))
+            self._readers[fields] = open_(self._source, options=options)
+        return self._readers[fields]
 
     def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
-        for group in range(1 if self._is_stream else self._reader.num_record_batches):
+        if isinstance(self._source, Download) and len(names) == len(self.schema):
+            self._source.expect([(0, sys.maxsize)])
+        for group in range(1 if self._is_stream else self._reader().num_record_batches):
             found = [(batch.num_rows, suspects(batch)) for batch in self.read(group, names)]
             yield sum(rows for rows, _ in found), {name for _, each in found for name in each}
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
         if self._is_stream:
-            yield from self._reader
+            yield from self._reader()
             return
-        fields = [n for n, name in enumerate(self.schema.names) if name in names] or [0]
-        reader = self._reader if len(fields) == len(self.schema) else self._opened(fields)
+        wanted = set(names or self.schema.names[:1])
+        fields = [n for n, name in enumerate(self.schema.names) if name in wanted]
+        reader = self._reader(*fields) if len(fields) < len(self.schema) else self._reader()
         yield reader.get_batch(group)
 
 
