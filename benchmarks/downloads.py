@@ -8,11 +8,14 @@ import gzip
 import io
 import json
 import logging
+import multiprocessing
 import os
+import re
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,10 +92,6 @@ def filtered_tars(urls: str, **options: Any) -> Any:
     return WebDataset(urls, **options).filter(bool)
 
 
-def filtered_table(urls: str, **options: Any) -> Any:
-    return Hive(urls, fill={"ids": 0}, **options).interleave(memory="8MB").filter(bool)
-
-
 class Job(NamedTuple):
     suffix: str
     write: Callable[[Path, int], None]
@@ -116,13 +115,6 @@ JOBS = {
         "parquet", write_parquet, partial(two_columns, filters=[(TWO[0], "<", 0.5)]), 2 / 40
     ),
     "Parquet, no `Range`": Job("parquet", write_parquet, Hive, ranges=False),
-    "Parquet with `.filter`, one file, no ETag": Job(
-        "parquet",
-        write_lists,
-        filtered_table,
-        versions=False,
-        files=1,
-    ),
     "Tars with `.filter`, one file, no `Range`": Job(
         "tar", images, filtered_tars, ranges=False, files=1
     ),
@@ -135,39 +127,43 @@ JOBS = {
 
 
 def run(store: ObjectStore, job: Job, **options: Any) -> tuple[int, int]:
-    """The bytes sent for building the dataset and the loader, and then for one pass."""
-    store.sent.clear()
+    """The bytes sent for building the dataset, and then for a new loader's first pass."""
     data = job.dataset(f"{store.url}/{{0..{job.files - 1}}}.{job.suffix}", **options)
+    built = sum(store.sent)
     with dl.Loader(data, 256, shuffle=True, workers=WORKERS) as loader:
-        built = sum(store.sent)
         for _ in loader:
             time.sleep(0.001)  # so that all the workers have started before the end
     return built, sum(store.sent) - built
 
 
-def row(job: Job, megabytes: int) -> list[str]:
+def row(name: str, megabytes: int, options: dict[str, Any]) -> list[str]:
+    job = JOBS[name]
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as store:
         for n in range(job.files):
             job.write(store.root / f"{n}.{job.suffix}", megabytes * 1_000_000 // job.files)
         needed = job.needed * sum(path.stat().st_size for path in store.root.iterdir())
         store.ranges, store.versions = job.ranges, job.versions
-        together, request = sum(run(store, job)), np.mean(store.sent) / 1e6
-        apart = [nbytes / needed for nbytes in run(store, job, cache_limit=0)]
-        return [f"{figure:.2f}" for figure in (together / needed, request, *apart)]
+        sent = run(store, job, **options)
+        figures = *(nbytes / needed for nbytes in sent), np.mean(store.sent) / 1e6
+        return [f"{figure:.2f}" for figure in figures]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=128, help="in all of a job's files")
-    parser.add_argument("--only", default="", help="the jobs whose names have this text")
+    parser.add_argument("--only", default="", help="the jobs whose names match this pattern")
+    parser.add_argument("--no-folder", action="store_true", help="with cache_limit=0")
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT)
-    logging.disable(logging.WARNING)
-    print("| Job | In all | MB a request | No folder: building | No folder: a pass |")
-    print("|---|---:|---:|---:|---:|")
-    for name, job in JOBS.items():
-        if arguments.only in name:
-            print(f"| {' | '.join([name, *row(job, arguments.megabytes)])} |", flush=True)
+    options = {"cache_limit": 0} if arguments.no_folder else {}
+    print("| Job | Building | First pass | MB a request |\n|---|---:|---:|---:|")
+    for name in JOBS:
+        if re.search(arguments.only, name):
+            # In a process of its own, each job starts with an empty temporary folder.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                cells = pool.submit(row, name, arguments.megabytes, options).result()
+            print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":
