@@ -122,6 +122,13 @@ def test_a_new_versions_bytes_are_not_kept_as_the_old_ones(store):
         file.open().read()
 
 
+def test_a_new_dataset_has_a_file_that_was_rewritten_unnoticed(store):
+    for text in "old", "new":
+        (path := store.root / "t.csv").write_text(f"text\n{text}\n")
+        os.utime(path, (0, 0))
+        assert CSV(f"{store.url}/t.csv").next(1)["text"] == [text]
+
+
 def test_later_epochs_do_not_open_an_archive_again(store, monkeypatch):
     monkeypatch.setattr(objects, "FRESH", 0)
     table(store, "csv")

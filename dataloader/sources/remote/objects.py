@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid5
 
 from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
@@ -32,8 +32,8 @@ _hosts_with_ranges: set[str] = set()
 class Object:
     """It is the current version, or the one that has the given `stat`. Threads may share it.
 
-    Without a `cache`, it uses the `scratch` folder, and shares its other downloads only with
-    copies of the one `dataset`, through the spool.
+    Without a `cache`, it shares its downloads only with copies of the one `dataset`, through the
+    spool and the `scratch` folder. A time in whole seconds may not show that a file was rewritten.
     """
 
     def __init__(
@@ -45,7 +45,6 @@ class Object:
         dataset: UUID,
         stat: Stat | None,
     ) -> None:
-        self._scratch, self._dataset = scratch, dataset
         self._at, self._lock = Location(url, options), threading.Lock()
         self.label, self.stat = self._at.label, stat or self._at.stat()
         self._seen_at = -math.inf if stat else time.monotonic()
@@ -54,6 +53,7 @@ class Object:
         unsigned = _SIGNATURE.sub("", url) if _SIGNED.search(url) else url
         identity = unsigned, options.get("host"), options.get("port"), *self.stat
         self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+        self._scratch, self._private_key = scratch, uuid5(dataset, self._key).hex
         self._cache = None if self.stat.size is None else cache
         self.size = len(self._fetch(0, 0)[1]) if self.stat.size is None else self.stat.size
         if cache and not self._cache:
@@ -69,13 +69,13 @@ class Object:
             return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
         if not self.stat.version:  # a change would go unnoticed, so nothing is kept
             return self._fetch_exactly(start, stop)
-        name = f"{self._dataset} {self._key} {stop}"
+        name = f"{self._private_key} {stop}"
         return spool.shared(name, stop - start, partial(self._through_scratch, start, stop))
 
     def _through_scratch(self, start: int, stop: int) -> bytes:
         if not self._scratch or self._whole is not None:
             return self._fetch_exactly(start, stop)
-        data = self._scratch.read(self._key, start, stop, self._fetch, self._may_come_whole)
+        data = self._scratch.read(self._private_key, start, stop, self._fetch, self._may_come_whole)
         if not self._at.is_archive:  # which is kept whole, and is costly to ask
             self._confirm(within=FRESH)  # there may have been no request to show a change
         return data

@@ -19,7 +19,8 @@ from dataloader.sources.remote.cache import Cache, warn_once
 
 LIMIT = 1 << 30  # bytes; a container may be evicted for filling its /tmp
 MOST_PIECES = 1024  # of one file, since finding a range lists them all
-# It waits for the end of its input. After the renaming, no late worker can add a file.
+# This shell script waits for the end of its input, and then removes the folder $0.
+# After the renaming, no late worker can add a file.
 _REMOVER = """trap '' HUP INT TERM; exec 3<&0
 (read line <&3; mv -- "$0" "$0.old"; rm -rf -- "$0.old") &"""
 _builds: set[object] = set()  # a token for each that is under way in this process
@@ -60,7 +61,8 @@ def keeping() -> Iterator[None]:
 @cache
 def temporary_folder() -> str:
     """It is removed at exit. If this process is killed, a shell that it starts does that."""
-    folder, (reader, _writer) = tempfile.mkdtemp(prefix="dataloader-downloads-"), os.pipe()
+    folder = tempfile.mkdtemp(prefix="dataloader-downloads-")
+    reader, _ = os.pipe()  # the other end stays open for as long as this process lives
     atexit.register(_remove, folder, os.getpid())
     with open(reader, "rb") as pipe, suppress(OSError):  # an image may have no shell
         subprocess.run(
