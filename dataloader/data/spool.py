@@ -90,6 +90,7 @@ class Spool:
 
 
 def _is_alive(pid: int) -> bool:
+    """psutil has this, but importing the library must not load psutil."""
     try:
         os.kill(pid, 0)
     except OSError:

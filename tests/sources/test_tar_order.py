@@ -66,6 +66,12 @@ def stored(request, tmp_path, monkeypatch):
     system.store.pop("/order/shard.tar", None)
 
 
+def look_no_further(monkeypatch):
+    for limit in "AHEAD", "MOST_SAMPLES", "MOST_BYTES", "MOST_UNPACKED", "LOCAL_TAIL":
+        monkeypatch.setattr(tar_order, limit, 0)
+    monkeypatch.setattr(tar_order, "REMOTE_TAILS", [0])
+
+
 def assert_refused_in_time(path, whole):
     data = WebDataset(path)
 
@@ -109,9 +115,7 @@ def test_a_sample_that_the_tail_cuts_is_no_proof_of_order(stored, monkeypatch):
 def test_halves_that_were_not_seen_in_time_are_refused_though_the_run_resumes_at_each_sample(
     stored, name, monkeypatch
 ):
-    for limit in "AHEAD", "MOST_SAMPLES", "MOST_BYTES", "MOST_UNPACKED", "LOCAL_TAIL":
-        monkeypatch.setattr(tar_order, limit, 0)
-    monkeypatch.setattr(tar_order, "REMOTE_TAILS", [0])
+    look_no_further(monkeypatch)
     path, state = stored((BAD | BAD_LATE)[name]), {"place": None}
 
     def resumed():
@@ -156,9 +160,7 @@ def test_good_tars_that_need_all_their_names_checked(stored):
 
 @pytest.mark.parametrize("name", [*BAD, *BAD_LATE])
 def test_halves_that_were_not_seen_in_time_are_refused_in_the_end(stored, name, monkeypatch):
-    for limit in "AHEAD", "MOST_SAMPLES", "MOST_BYTES", "MOST_UNPACKED", "LOCAL_TAIL":
-        monkeypatch.setattr(tar_order, limit, 0)
-    monkeypatch.setattr(tar_order, "REMOTE_TAILS", [0])
+    look_no_further(monkeypatch)
     monkeypatch.setattr(Archive, "last_paths", lambda *_: [])
     with pytest.raises(dl.DataError, match="is apart from"):
         WebDataset(stored((BAD | BAD_LATE)[name])).next(10**6)

@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import Any
 
 from dataloader.sources.files import File
@@ -88,7 +87,7 @@ class Parquet(Format):
 
     def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
         columns = zip(self._tops, self._metadata.schema, strict=True)
-        optional = [top for top, column in columns if column.max_definition_level]
+        optional = {top for top, column in columns if column.max_definition_level} & set(names)
         for group in range(self._metadata.num_row_groups):
             about, chunks = self._chunks(group, optional)
             stats = ((self._tops[n], chunk.statistics) for n, chunk in chunks.items())
@@ -136,24 +135,24 @@ class ORC(Format):
         self._file = arrow("orc").ORCFile(self._source)
         self.schema = self._file.schema
 
-    @cached_property
     def _footer(self) -> dict[int, list[Any]]:
         return _message(_message(self._file.reader.serialized_file_tail())[2][0])
 
     def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
-        has_null = [_message(stats).get(10, [1])[0] for stats in self._footer.get(7, [])]
+        footer = self._footer()
+        has_null = [_message(stats).get(10, [1])[0] for stats in footer.get(7, [])]
         suspects, at = set(), 1
         for field in self.schema:
             start, at = at, at + _nodes(field.type)
             if any(has_null[start:at]) or at > len(has_null):
                 suspects.add(field.name)
-        for stripe in self._footer.get(3, []):
+        for stripe in footer.get(3, []):
             yield _message(stripe)[5][0], suspects
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
         if isinstance(self._source, Download) and len(names) == len(self.schema):
             # pyarrow would ask for 128 kB at a time. Only it knows where single columns lie.
-            stripe = _message(self._footer[3][group])
+            stripe = _message(self._footer()[3][group])
             start, index, data, footer = (stripe.get(number, [0])[0] for number in (1, 2, 3, 4))
             self._source.expect([(start + index, start + index + data + footer)])
         yield self._file.read_stripe(group, names or self.schema.names[:1])
