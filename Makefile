@@ -13,9 +13,10 @@ test: .venv/installed
 	.venv/bin/python -m compileall -q dataloader cli workers  # hundreds of processes import it
 	.venv/bin/pytest -n 3 --dist loadfile
 
-# torchvision needs its own build of torch, which is several GB.
+# torchvision, and the libraries that are built on it, need a build of torch of several GB.
 test-vision: .venv-vision/installed
 	.venv-vision/bin/pytest tests/transforms/test_foreign.py tests/test_image_examples.py \
+		tests/torch/test_subclasses.py \
 		'tests/test_docs.py::test_examples_run[augmentation.md]'
 
 lint: .venv/installed
@@ -46,5 +47,5 @@ fuzz: .venv/installed
 .venv-vision/installed: $(INSTALLED_FROM)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --disable-pip-version-check -e ".[images,tables]" \
-		albumentations hypothesis pytest pytest-timeout timm torchvision
+		albumentations hypothesis pytest pytest-timeout monai timm torch-geometric torchvision ultralytics
 	touch $@

@@ -8,9 +8,27 @@ from typing import Any
 
 import click
 
-from .contenders import OURS
+from .contenders import CONTENDERS, OURS
 
-WIDTH, NAMES, LONGEST, ROW, MARGIN = 760, 280, 380, 20, 16
+# The workloads that are drawn, in order, and the loaders, by the module that each imports.
+JOBS = {
+    "jpeg": "Images: JPEG files to augmented crops (images per second)",
+    "text": "Text: JSONL files to tokenized, packed rows (rows of 1,024 tokens per second)",
+    "table": "Tables: 10 million rows of Parquet, shuffled (rows per second)",
+    "small": "Small arrays in memory, 28 x 28 (samples per second)",
+    "large": "Large arrays in memory, 3 x 224 x 224 (samples per second)",
+}
+LOADERS = {
+    "torch": "PyTorch DataLoader",
+    "torchvision": "PyTorch DataLoader",
+    "tensorflow": "tf.data",
+    "grain": "Grain",
+    "spdl": "SPDL",
+    "nvidia": "NVIDIA DALI, on the CPU",
+    "datasets": "Hugging Face datasets",
+    "zephon": "Zephon",
+}
+WIDTH, NAMES, LONGEST, ROW, MARGIN = 760, 200, 460, 20, 16
 # Its own background, since a page's theme need not be the browser's.
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -23,19 +41,19 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 
 def draw(report: dict[str, Any]) -> str:
     """A group of bars for each workload, each group on its own scale."""
-    title = f"Samples per second: medians, {report['workers']} workers on {report['cores']} cores"
+    machine = f"{report['workers']} workers on {report['cores']} cores"
+    title = f"Medians with {machine}. Each other loader is in its best configuration."
     y = MARGIN + ROW // 2
     parts = [_text(MARGIN, y, title)]
-    for workload, results in report["results"].items():
-        rates = {n: statistics.median(r["rates"]) for n, r in results.items() if not r["problem"]}
-        if not rates:
+    for workload, job in JOBS.items():
+        if not (rates := _best(workload, report["results"].get(workload, {}))):
             continue
         y += ROW * 3 // 2
-        parts.append(_text(MARGIN, y, workload, 'class="head"'))
+        parts.append(_text(MARGIN, y, job, 'class="head"'))
         for name, rate in sorted(rates.items(), key=lambda item: -item[1]):
             y += ROW
             length = max(1, round(LONGEST * rate / max(rates.values())))
-            kind = "ours" if name.startswith(OURS) else "peer"
+            kind = "ours" if name == OURS else "peer"
             parts += [
                 _text(NAMES - 8, y, name, 'text-anchor="end"'),
                 f'<rect class="{kind}" x="{NAMES}" y="{y - 12}" width="{length}" height="15"/>',
@@ -50,6 +68,16 @@ def draw(report: dict[str, Any]) -> str:
         f'<rect class="page" {size} rx="6"/>',
     ]
     return "\n".join([*head, *parts, "</svg>\n"])
+
+
+def _best(workload: str, results: dict[str, Any]) -> dict[str, float]:
+    """Our rate with the defaults, and the highest of each other loader's."""
+    rates: dict[str, float] = {}
+    for name, result in results.items():
+        module = CONTENDERS[workload][name].module.partition(".")[0]
+        if (loader := OURS if name == OURS else LOADERS.get(module)) and not result["problem"]:
+            rates[loader] = max(rates.get(loader, 0), statistics.median(result["rates"]))
+    return rates
 
 
 def _text(x: int, y: int, text: str, attributes: str = "") -> str:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.chart import LONGEST, draw
+from benchmarks.chart import JOBS, LONGEST, draw
 from tests.support import ROOT
 
 
@@ -40,12 +40,14 @@ def test_jax():
 
 def test_chart():
     results = {
-        "a <peer>": {"rates": [1000], "problem": None},
+        "torch, no workers": {"rates": [1000], "problem": None},
+        "torch workers, __getitem__": {"rates": [10], "problem": None},
+        "dataloader, user's numpy dataset": {"rates": [9000], "problem": None},
         "dataloader": {"rates": [1, 4000, 5000], "problem": None},
-        "absent": {"rates": [], "problem": "not installed"},
+        "Grain": {"rates": [], "problem": "not installed"},
     }
-    chart = ElementTree.fromstring(draw({"workers": 2, "cores": 2, "results": {"jpeg": results}}))
+    chart = ElementTree.fromstring(draw({"workers": 2, "cores": 2, "results": {"small": results}}))
     bars = {bar.get("class"): int(bar.get("width")) for bar in chart.findall("{*}rect")[1:]}
     assert bars == {"ours": LONGEST, "peer": LONGEST // 4}
     texts = [text.text for text in chart.findall("{*}text")[1:]]
-    assert texts == ["jpeg", "dataloader", "4,000", "a <peer>", "1,000"]
+    assert texts == [JOBS["small"], "dataloader", "4,000", "PyTorch DataLoader", "1,000"]

@@ -25,7 +25,21 @@ import pytest
 from PIL import Image
 
 import dataloader as dl
-from dataloader.datasets import CSV, JSONL, Arrays, Hive, Text, Tokens, from_generator, mix
+from dataloader.datasets import (
+    CSV,
+    JSONL,
+    Arrays,
+    Hive,
+    ImageFolder,
+    Text,
+    TFRecord,
+    Tokens,
+    WebDataset,
+    concat,
+    from_generator,
+    mix,
+    wrap,
+)
 from dataloader.samplers import BucketSampler, BudgetSampler, WeightedSampler
 from dataloader.transforms import (
     CenterCrop,
@@ -38,7 +52,10 @@ from dataloader.transforms import (
     Resize,
 )
 from dataloader.transforms import RandomHorizontalFlip as Flip
+from tests.sources.test_tfrecord import numbered
+from tests.sources.test_token_files import write_megatron
 from tests.support import Numbers, Shards, digest, noisy
+from tests.support.stores import write_tar
 
 RECORD = Path(__file__).parent / "fixtures/release-digests.json"
 pytestmark = pytest.mark.filterwarnings(
@@ -196,6 +213,14 @@ def write_files(folder):
             pq.write_table(table, here / "rows.parquet", row_group_size=size // 3 + 1)
     for part, size in enumerate([101, 58, 9000]):
         (np.arange(size) * 7 % 1000).astype(np.uint16).tofile(folder / f"tokens-{part}.bin")
+    for part, size in enumerate([130, 45, 90]):
+        numbers = range(1000 * part, 1000 * part + size)
+        write_tar(folder / f"shard-{part}.tar", {n: str(n).encode() for n in numbers})
+        (folder / f"shard-{part}.tfrecord").write_bytes(numbered(numbers))
+        (here := folder / "photos" / f"class-{part}").mkdir(parents=True)
+        for index in range(7 * part, 7 * part + 7):
+            (here / f"{index}.{'jpg' if index % 5 else 'png'}").write_bytes(photo(index)["data"])
+    write_megatron(folder / "megatron", [np.arange(n % 17 + 1) + n for n in range(40)])
 
 
 # Datasets of files are given as functions of the folder that holds them.
@@ -369,6 +394,13 @@ def lines(kind, **options):
     return lambda folder: kind(str(folder / "long/*/rows.jsonl"), **options)
 
 
+def shards(kind, suffix, **options):
+    def labelled(sample):
+        return {"label": int(sample.get("bin") or sample["label"])}
+
+    return lambda folder: kind(str(folder / f"shard-*.{suffix}"), **options).map(labelled)
+
+
 def label(fields):
     return {"label": np.asarray(fields["id"])}
 
@@ -404,6 +436,18 @@ CASES |= {
         **SHUFFLE,
     ),
     "lines": case(lines(Text), 50, **SHUFFLE),
+    "tars": case(shards(WebDataset, "tar"), 8, world_size=2, **SHUFFLE),
+    "tars with sizes": case(shards(WebDataset, "tar", sizes=[130, 45, 90]), 8, **SHUFFLE),
+    "tfrecords": case(shards(TFRecord, "tfrecord"), 8, **SHUFFLE),
+    "image folder": case(
+        lambda at: ImageFolder(at / "photos").map(RandomResizedCrop(16)), 4, **SHUFFLE
+    ),
+    "megatron": case(lambda at: Tokens(at / "megatron.bin", length=4), 4, resume=RECUT, **SHUFFLE),
+    "split": case(arrays().split([0.8, 0.2], seed=1)[0], 4, resume=RECUT, **SHUFFLE),
+    "split stream": case(Shards(LONG).split([0.8, 0.2], seed=1)[1], 16, **SHUFFLE),
+    "joined": case(
+        concat([wrap(Items()).take(20), wrap(Items()).select([5, 3, 30])]), 4, **SHUFFLE
+    ),
     "json lines": case(lines(JSONL, scan=False, columns=["id", "word"]), 50, **SHUFFLE),
 }
 # Over 1,500 batches each, so that workers get to make many batches in one task.

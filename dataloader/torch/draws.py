@@ -11,38 +11,45 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from dataloader.data.context import keeping_generators
-from dataloader.torch import pickling
-from dataloader.torch import progress as saved
+from dataloader.torch import pickling, samplers
+from dataloader.torch.progress import Progress, generators_now
+from dataloader.torch.snapshots import Snapshot, batches_before
 
 
 class Draws:
-    """`iterator` has just been made from the loader's sampler."""
+    """torch calls `iter` on its `sampler`, at torch's own moment, and the result goes to `use`."""
 
-    def __init__(self, loader: Any, iterator: Iterator[Any]) -> None:
-        self._sampler, self._generators = loader._index_sampler, saved.generators(loader)
-        self._stateful = next(filter(saved.is_stateful, saved.samplers(loader)), None)
-        self._one_shot = any(isinstance(each, Generator) for each in saved.samplers(loader))
-        self._use(iterator, 0)
-        self._last: deque[tuple[int, Any]] = deque([(-1, None)], maxlen=1)  # number and indices
-        self._state: tuple[int, Any] = -2, None  # a stateful sampler's, after that draw
-        self._random: saved.Progress | None = None  # before the first draw
+    def __init__(self, loader: Any, start: Snapshot | None) -> None:
+        self.tracked = samplers.tracked(loader)
+        self.tracked.saved = start
+        self.sampler = samplers.rebatched(loader, self.tracked)
+        self._name = type(loader._index_sampler).__name__
+        self._generators = samplers.generators(loader)
+        self._every: int = loader._carryover.snapshot_every
+        self._one_shot = any(isinstance(each, Generator) for each in samplers.nested(loader))
+        self._first = batches_before(start)
+        self._last: deque[tuple[int, Any]] = deque([(self._first - 1, None)], maxlen=1)
+        self._snapshots = start, start  # the latest, and the one before it
+        self._random: Progress | None = None  # before the first draw
         self._drawing: int | None = None  # set while the sampler runs, and left so by an exception
         self._failed: int | None = None
 
-    def _use(self, iterator: Iterator[Any], number: int) -> None:
+    def use(self, iterator: Iterator[Any]) -> None:
         # Only next() may be called: Lightning's predict sampler starts again at each iter().
-        self._numbered = enumerate(chain(map(next, repeat(iterator))), number)
+        first = batches_before(self.tracked.saved)
+        self._numbered = enumerate(chain(map(next, repeat(iterator))), first)
 
-    def get(self, number: int) -> tuple[Any, Any] | None:
-        """A draw's indices and the sampler's state after it, or None if the epoch has fewer.
+    def get(self, number: int) -> tuple[Any, Snapshot | None] | None:
+        """A draw's indices and the sampler's latest snapshot, or None if the epoch has fewer.
 
         Numbers must not go down. The last one may be asked for again.
         """
         if self._random is None:
-            self._random = saved.snapshot(self._generators)
-        self._note_state()
+            self._random = generators_now(self._generators)
         if self._drawing is not None and self._last[0][0] < self._drawing:
             self._run_again()
+        else:
+            self._take_snapshot()
         if (missing := number - self._last[0][0]) > 0:
             self._drawing = number
             try:
@@ -54,41 +61,51 @@ class Draws:
                     self._failed = number
                     raise
             self._drawing = None
-            self._note_state()
-        return (self._last[0][1], self._state[1]) if self._last[0][0] == number else None
+            self._take_snapshot()
+        return (self._last[0][1], self._snapshots[0]) if self._last[0][0] == number else None
 
-    def _note_state(self) -> None:
-        if self._stateful is not None and self._state[0] != (number := self._last[0][0]):
-            self._state = number, copy.deepcopy(self._stateful.state_dict())
+    def or_opening(self, snapshot: Snapshot | None) -> Snapshot | None:
+        """In place of one from before the first draw, one that has the iterator's state too."""
+        opening = self.tracked.opening
+        return (
+            snapshot if batches_before(snapshot) or batches_before(opening) else opening or snapshot
+        )
+
+    def _take_snapshot(self) -> None:
+        # After a short last batch the sampler has ended, and may have rewound itself already.
+        if self.tracked.stateful and not self.tracked.ended:
+            drawn, latest = self._last[0][0] + 1, self._snapshots[0]
+            if drawn > batches_before(latest) and drawn % self._every == 0:
+                self._snapshots = copy.deepcopy(self.tracked.snapshot(drawn)), latest
 
     def _run_again(self) -> None:
-        number = self._last[0][0]
-        if self._stateful is not None:
-            self._stateful.load_state_dict(copy.deepcopy(self._state[1]))
         if self._one_shot:
             if self._failed != self._drawing:
                 raise self._not_replayable()
-        elif number < 0:  # the first draw may take from the global generators, as it would have
-            self._rewind()
-        elif self._stateful is not None:
-            self._use(iter(self._sampler), number + 1)
+        elif self._last[0][0] < self._first:
+            # A first draw may take from the global generators, as it would have.
+            self._rewind(self.or_opening(self._snapshots[0]))
         else:
             keeping_generators(self._replay)
 
-    def _rewind(self) -> None:
+    def _rewind(self, snapshot: Snapshot | None) -> None:
         assert self._random
+        self.tracked.restore(snapshot)
         self._random.rewind(self._generators)
-        self._use(iter(self._sampler), 0)
+        self.use(iter(self.sampler))
 
     def _replay(self) -> None:
-        self._rewind()
-        again = deque(islice(self._numbered, self._last[0][0] + 1), maxlen=1)
-        if pickling.digest(list(again)) != pickling.digest(list(self._last)):
+        """At least the last draw is made again, since a generator starts only when it is read."""
+        (last, _), (latest, earlier) = self._last[0], self._snapshots
+        snapshot = self.or_opening(latest if batches_before(latest) <= last else earlier)
+        self._rewind(snapshot)
+        again = deque(islice(self._numbered, last + 1 - batches_before(snapshot)), maxlen=1)
+        if not snapshot and pickling.digest(list(again)) != pickling.digest(list(self._last)):
             raise self._not_replayable()
 
     def _not_replayable(self) -> RuntimeError:
         return RuntimeError(
-            f"{type(self._sampler).__name__} was interrupted, and does not give the same indices "
-            "when it is run again, so going on would lose or repeat samples. Start a new epoch, "
-            "or give the sampler a state_dict() and load_state_dict()"
+            f"{self._name} was interrupted, and does not give the same indices when it is run "
+            "again, so going on would lose or repeat samples. Start a new epoch, or give the "
+            "sampler a state_dict() and load_state_dict()"
         )

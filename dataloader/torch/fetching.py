@@ -10,13 +10,15 @@ from torch.utils.data import _DatasetKind, default_collate
 
 from dataloader.data.context import Allocate, Scope
 from dataloader.torch import pickling
-from dataloader.torch.progress import Progress, is_stateful
+from dataloader.torch.notes import Notes
+from dataloader.torch.progress import Progress
 from dataloader.torch.requests import Request
+from dataloader.torch.snapshots import Role, Snapshot, Tracked, batches_before
 
 
 @dataclass
 class Job:
-    """What torch would give its workers."""
+    """What torch would give its workers, and where they are to begin."""
 
     dataset: Any
     iterable: bool
@@ -26,36 +28,36 @@ class Job:
     worker_init_fn: Callable[[int], None] | None
     workers: int
     rank: int
-    shared_seed: int | None
-    start: Progress  # of their first epoch
+    shared_seed: int | None  # a datapipe's
+    seed: int  # torch's base seed
+    snapshot_every: int
+    loaded: set[Role]
+    first_epoch: int  # of these workers
+    start: Progress  # of the epoch in which a worker is started, which is later for a replacement
+    notes: Notes | None = None  # if the dataset is iterable, and read by workers
 
 
 class Fetcher:
     """One epoch of one worker. An iterable dataset is opened here, and raises `StopIteration`."""
 
-    def __init__(self, job: Job, slot: int, epoch: int) -> None:
+    def __init__(self, job: Job, epoch: int, saved: Snapshot | None = None) -> None:
         self._job, self.epoch = job, epoch
         self._allocate: Allocate = np.empty
-        self._turn = 0  # an iterable dataset's next
+        self._turn = batches_before(saved)  # an iterable dataset's next
         self.first = b""  # a digest of its first batch
         self.replayed = False  # it has passed over batches that were given before
-        resumed = job.iterable and epoch == job.start.epoch and job.start.states[slot]
-        own, iterator, ended = resumed or (None, None, False)
-        if own is not None:
-            job.dataset.load_state_dict(own)
+        self.dataset = Tracked(job.dataset, "dataset", job.loaded)
+        self.dataset.restore(saved)
         kind = _DatasetKind.Iterable if job.iterable else _DatasetKind.Map
+        source = self.dataset if job.iterable else job.dataset
         create: Any = _DatasetKind.create_fetcher
-        self._torch = create(kind, job.dataset, job.batched, self._collate, job.drop_last)
-        if iterator is not None:
-            self._torch.dataset_iter.load_state_dict(iterator)
-        if resumed:
-            self._turn, self._torch.ended = job.start.turns[slot], ended
+        self._torch = create(kind, source, job.batched, self._collate, job.drop_last)
 
     def fetch(self, request: Request, allocate: Allocate = np.empty) -> Any:
         job = self._job
         if not job.iterable:
             self._allocate = allocate
-            with Scope((b"torch", job.start.seed, self.epoch, request.number, job.rank)) as scope:
+            with Scope((b"torch", job.seed, self.epoch, request.number, job.rank)) as scope:
                 scope.seed()
                 return self._torch.fetch(request.indices)
         self._allocate = np.empty
@@ -86,14 +88,10 @@ class Fetcher:
         with Scope((b"collate",), self._allocate):
             return default_collate(samples)
 
-    def state(self) -> Any:
-        """Of an iterable dataset and its iterator, if either has one."""
-        if not self._job.iterable:
-            return None
-        dataset, iterator = self._job.dataset, self._torch.dataset_iter
-        own = dataset.state_dict() if is_stateful(dataset) else None
-        inner = iterator.state_dict() if iterator is not dataset and is_stateful(iterator) else None
-        return None if own is None and inner is None else (own, inner, self._torch.ended)
+    def snapshot(self) -> Snapshot | None:
+        """Of an iterable dataset after the last batch, if it has a state and one is due."""
+        due = self._turn % self._job.snapshot_every == 0
+        return self.dataset.snapshot(self._turn) if due else None
 
 
 def not_replayable(who: str, dataset: Any, cause: str) -> RuntimeError:

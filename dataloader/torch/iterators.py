@@ -5,30 +5,23 @@ repeated, and then counted and returned in one.
 """
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.utils import data
 from torch.utils.data import dataloader as stock
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from dataloader.data.context import get_globals, keeping_generators, set_globals
+from dataloader.torch import samplers
+from dataloader.torch.carryover import Place
 from dataloader.torch.draws import Draws
-from dataloader.torch.fetching import Fetcher, Job, not_replayable
-from dataloader.torch.progress import Progress
-from dataloader.torch.requests import Request
+from dataloader.torch.fetching import Job
+from dataloader.torch.progress import Progress, next_epoch
+from dataloader.torch.snapshots import Snapshot
 
 DATAPIPES = data.IterDataPipe, data.MapDataPipe
-
-
-@dataclass
-class Place:
-    """Where an iterator stands. Its loader holds this, and so need not keep the iterator alive."""
-
-    progress: Progress
 
 
 class Step(NamedTuple):
@@ -61,43 +54,85 @@ class Giver(ABC):
             raise
 
 
+class _WithSampler:
+    """A loader as torch's base class is to see it, with another sampler in place of its own."""
+
+    def __init__(self, loader: Any, sampler: Any) -> None:
+        self._loader, self._index_sampler = loader, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
 class Iterator(Giver, stock._BaseDataLoaderIter):
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
+    """It begins at `start`, with the generators as they were before that epoch."""
+
+    def __init__(self, loader: Any, start: Progress) -> None:
         self._iterable = isinstance(loader.dataset, data.IterableDataset)
-        self._slots = max(1, loader.num_workers)
-        self.lock = threading.RLock()
+        self._slots, self.lock = max(1, loader.num_workers), threading.RLock()
+        self._draws = Draws(loader, start.sampler)
+        seen: Any = _WithSampler(loader, () if start.epoch else self._draws.sampler)
+        super().__init__(seen)
+        if start.epoch:  # torch would only have reset an iterator, and drawn none of that
+            start.rewind(samplers.generators(loader))
+        if start.seed is None:
+            start.seed = int(self._base_seed)
+        self._base_seed, self._first_shared_seed = start.seed, self._shared_seed
+        self._begin(loader, start)
+        loader._carryover.place = self.place
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """torch's hook for beginning the next epoch with the same workers."""
+        start = next_epoch(loader, self.place.progress, same_workers=True)
+        self._draws = Draws(loader, start.sampler)
+        self._begin(loader, start)
+        loader._carryover.place = self.place
+
+    def _shutdown_workers(self) -> None:
+        """torch's hook for ending the workers now."""
 
     def _source(self) -> "Iterator":
         return self
 
-    def begin(self, loader: Any, progress: Progress) -> None:
-        """Start the epoch, from wherever `progress` is."""
-        if self._iterable and not progress.turns:
-            progress.states, progress.starts = [None] * self._slots, [None] * self._slots
-            progress.turns = [0] * self._slots
-        self.place, self._num_yielded = Place(progress), progress.count()
+    def _begin(self, loader: Any, progress: Progress) -> None:
+        if self._num_workers or progress.epoch:
+            self._index_sampler = self._draws.sampler
+            super()._reset(loader)
+        self._index_sampler = loader._index_sampler
+        self._draws.use(self._sampler_iter)
+        if self._iterable:
+            progress.turns = progress.turns or [0] * self._slots
+            progress.starts = progress.starts or [None] * self._slots
+        if self._iterable or self._num_workers:
+            progress.states = progress.states or [None] * self._slots
+        self.place, self._num_yielded = Place(progress, weakref.ref(self)), progress.count()
         self.step: Step | None = None
-        self._draws = Draws(loader, self._sampler_iter)
-        # A sampler that was restored from its state starts after the delivered batches.
-        self._undrawn = 0 if progress.sampler is None else progress.delivered
-        self._sampler_states: dict[int, Any] = {}
+        self._sampler_after: dict[int, Snapshot] = {}  # by the number of the draw
+
+    def position(self) -> Progress:
+        """The progress, with the opening snapshots of whatever has given no later one."""
+        progress = self.place.progress.copy()
+        if not progress.finished:
+            progress.sampler = self._draws.or_opening(progress.sampler)
+        return progress
 
     def draw(self, number: int) -> tuple[Any] | None:
         """The indices of the epoch's batch with that number, if it has one."""
-        if (drawn := self._draws.get(number - self._undrawn)) is None:
+        if (drawn := self._draws.get(number)) is None:
             return None
-        if drawn[1] is not None and not self._iterable:
-            self._sampler_states[number] = drawn[1]
+        if drawn[1] is not None:
+            self._sampler_after[number] = drawn[1]
         return drawn[:1]
 
     def has_next(self) -> bool:
         with self.lock:
-            if self.step is None:
-                self.step = self._prepare(self.place.progress)
-            if self.step is None:
-                self.place.progress.finished = True
-                self._finish()
+            progress = self.place.progress
+            if self.step is None and not progress.finished:
+                self.step = self._prepare(progress)
+                if self.step is None:
+                    self.place.progress = self._at_end(progress)
+            if self.step is None and not self._persistent_workers:
+                self._shutdown_workers()
             return self.step is not None
 
     def _next_data(self) -> Any:
@@ -118,77 +153,38 @@ class Iterator(Giver, stock._BaseDataLoaderIter):
     def _look_ahead(self, progress: Progress) -> None:
         """A batch is about to be given."""
 
-    def _finish(self) -> None:
-        """The epoch has ended."""
+    def _at_end(self, progress: Progress) -> Progress:
+        """What is left to save when the epoch has no more batches."""
+        sampler = self._draws.tracked.between_epochs()
+        return replace(progress, finished=True, sampler=sampler, states=[], starts=[])
 
-    def _counted(self, progress: Progress, slot: int, number: int, state: Any) -> Progress:
+    def _counted(
+        self, progress: Progress, slot: int, number: int, snapshot: Snapshot | None
+    ) -> Progress:
         if self._iterable:
-            return progress.after_turn(slot, number, state)
-        for old in [old for old in self._sampler_states if old < progress.delivered]:
-            del self._sampler_states[old]
-        return progress.after_batch(number, self._sampler_states)
+            after = progress.after_turn(slot, number)
+        else:
+            while (old := next(iter(self._sampler_after), number)) < progress.delivered:
+                del self._sampler_after[old]
+            after = progress.after_batch(number, self._sampler_after)
+        if snapshot:
+            after.states = [*after.states[:slot], snapshot, *after.states[slot + 1 :]]
+        return after
 
-    def _job(self, progress: Progress, worker_init_fn: Any = None) -> Job:
+    def _new_job(self, loader: Any, progress: Progress) -> Job:
         return Job(
-            self._dataset,
-            self._iterable,
-            self._auto_collation,
-            self._collate_fn,
-            self._drop_last,
-            worker_init_fn,
-            self._num_workers,
-            self._rank,
-            self._shared_seed,
-            progress.copy(),
+            dataset=self._dataset,
+            iterable=self._iterable,
+            batched=self._auto_collation,
+            collate_fn=self._collate_fn,
+            drop_last=self._drop_last,
+            worker_init_fn=loader.worker_init_fn,
+            workers=self._num_workers,
+            rank=self._rank,
+            shared_seed=self._shared_seed,
+            seed=int(self._base_seed),
+            snapshot_every=loader._carryover.snapshot_every,
+            loaded=loader._carryover.loaded,
+            first_epoch=progress.epoch,
+            start=progress.copy(),
         )
-
-
-class Inline(Iterator):
-    """`num_workers=0`."""
-
-    def begin(self, loader: Any, progress: Progress) -> None:
-        if self._timeout != 0:
-            raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
-        super().begin(loader, progress)
-        if isinstance(self._dataset, DATAPIPES):
-            data.graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        self._opening, self._random = progress.copy(), get_globals() if self._iterable else []
-        self._fetcher = Fetcher(self._job(progress), 0, progress.epoch)
-        with suppress(Exception):  # it is only wanted if the first batch is interrupted
-            self._opening.states = [self._fetcher.state()]
-        self._first = b""  # a digest of the first batch
-        self._fetching: int | None = None  # the batch that was last begun
-
-    def _prepare(self, progress: Progress) -> Step | None:
-        number = progress.turns[0] if self._iterable else progress.delivered
-        if self._fetching != number:
-            if (drawn := self.draw(0 if self._iterable else number)) is None:
-                return None
-            self._indices = drawn[0]
-        elif self._iterable:
-            self._open_again(progress)
-        self._fetching = later = number
-        while (later := later + 1) in progress.beyond:
-            self.draw(later)  # it came before a checkpoint, but the sampler's state must pass it
-        request = Request(progress.epoch, number, self._indices, self._shared_seed)
-        fetch, batch, error = partial(self._fetcher.fetch, request), None, None
-        try:
-            batch = fetch() if self._iterable else keeping_generators(fetch)
-        except StopIteration:
-            self._fetching = None
-            return None
-        except Exception as raised:
-            error = raised
-        if self._fetcher.replayed and self._first and self._fetcher.first != self._first:
-            raise not_replayable("the DataLoader", self._dataset, "an interrupt")
-        self._first = self._first or self._fetcher.first
-        after = self._counted(progress, 0, number, self._fetcher.state())
-        return Step(progress, after, batch, error)
-
-    def _open_again(self, progress: Progress) -> None:
-        """An interrupt has cost the dataset's iterator a batch, so resume as from a checkpoint."""
-        if progress.turns == self._opening.turns:
-            progress = self._opening
-        if progress.states[0] is None:
-            set_globals(self._random)
-        self._fetcher = Fetcher(self._job(progress), 0, progress.epoch)

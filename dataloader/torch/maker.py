@@ -3,6 +3,7 @@
 import random
 import reprlib
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,14 +20,17 @@ from dataloader.plan.shares import Share
 from dataloader.plan.spec import Spec
 from dataloader.torch import pickling
 from dataloader.torch.fetching import Fetcher, Job
+from dataloader.torch.notes import Note
 from dataloader.torch.requests import Request, Requests
+from dataloader.torch.snapshots import Snapshot, Tracked
 from dataloader.transport.codec import Arena
 
 
 class Reply(NamedTuple):
     batch: Any = None  # or an ExceptionWrapper
     ended: bool = False  # this worker's iterator has no more
-    state: Any = None  # a stateful iterable dataset's, after this batch
+    snapshot: Snapshot | None = None  # of the worker's dataset, after this batch or the epoch
+    globals: list[Any] | None = None  # the worker's global generators, after the epoch
 
 
 class TorchMaker(Maker):
@@ -35,24 +39,34 @@ class TorchMaker(Maker):
         self._share: Share | None = None  # of the last request
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None
+        self._map_style_state: Callable[[], Any] | None = None
         self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
 
     def begin(self, job: Job, requests: Requests, slot: int) -> None:
         """Become torch's worker number `slot`."""
         self._job, self._requests, self._slot = job, requests, slot
-        self._unopened = job.start.epoch
-        seed = job.start.seed + slot
+        self._unopened = job.first_epoch
+        seed = job.seed + slot
         random.seed(seed)
         _seed_torch(seed)
-        np.random.seed(worker._generate_state(job.start.seed, slot))  # type: ignore[no-untyped-call]
+        np.random.seed(worker._generate_state(job.seed, slot))  # type: ignore[no-untyped-call]
         self._seed_datapipe(job.shared_seed)
         info = worker.WorkerInfo(id=slot, num_workers=job.workers, seed=seed, dataset=job.dataset)
         worker._worker_info = info
         try:
             if job.worker_init_fn is not None:
                 job.worker_init_fn(slot)
+            if not job.iterable:
+                self._restore_map_style()
         except Exception:
             self._broken = self._wrap()
+
+    def _restore_map_style(self) -> None:
+        dataset = Tracked(self._job.dataset, "dataset", self._job.loaded)
+        dataset.restore(self._job.start.states[self._slot])
+        # A state that cannot be sent must not fail the batches of a run that never saves one.
+        if (snapshot := dataset.between_epochs()) and pickling.digest(snapshot):
+            self._map_style_state = self._job.dataset.state_dict
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         share, reply = order.span.share, Reply()
@@ -77,40 +91,47 @@ class TorchMaker(Maker):
     def _reply(self, request: Request, allocate: Allocate) -> Reply:
         if self._broken:
             return Reply(self._broken)
-        if self._job.iterable:
-            if request.number in self._sent:
-                return Reply()  # a repeated task; the client keeps the first answer
-            follows = request.number == self._sent.stop
-            if request.number < self._sent.start:
-                self._fetcher = None
-            self._sent = range(self._sent.start if follows else request.number, request.number + 1)
-        self._fetcher = self._fetcher or self._open_epoch(request)
+        if not self._job.iterable:
+            self._fetcher = self._fetcher or Fetcher(self._job, request.epoch)
+            batch, state = self._fetcher.fetch(request, allocate), self._map_style_state
+            return Reply(batch, snapshot=Snapshot(state()) if state else None)
+        if request.number in self._sent:
+            return Reply()  # a repeated task; the client keeps the first answer
+        follows = request.number == self._sent.stop
+        if request.number < self._sent.start:
+            self._fetcher = None
+        self._sent = range(self._sent.start if follows else request.number, request.number + 1)
+        self._fetcher = fetcher = self._fetcher or self._open_up_to(request)
         try:
-            return Reply(self._fetcher.fetch(request, allocate), False, self._fetcher.state())
+            batch = fetcher.fetch(request, allocate)
         except StopIteration:
-            if not self._job.iterable:
-                raise
-            return Reply(ended=True)
+            return Reply(None, True, fetcher.dataset.between_epochs(), get_globals())
+        return Reply(batch, snapshot=fetcher.snapshot())
 
-    def _open_epoch(self, request: Request) -> Fetcher:
-        job, slot = self._job, self._slot
-        if job.iterable:
-            # torch calls __iter__ in every worker, even for an epoch that is abandoned at once.
-            for skipped in range(self._unopened, request.epoch):
-                with suppress(Exception):
-                    Fetcher(job, slot, skipped)
-            self._unopened = max(self._unopened, request.epoch + 1)
-            # A persistent worker's generators run on between epochs, so a replay needs their state.
-            name, states = self._requests.read_note(slot) or (None, None)
-            if name != (job.start.seed, request.epoch):
-                states = job.start.starts[slot] if request.epoch == job.start.epoch else None
-            if states:
-                set_globals(states)
-            if request.epoch:
-                self._requests.write_note(slot, ((job.start.seed, request.epoch), get_globals()))
-        if request.seed != job.shared_seed:
+    def _open_up_to(self, request: Request) -> Fetcher:
+        # torch calls __iter__ in every worker, even for an epoch that is abandoned at once.
+        for skipped in range(self._unopened, request.epoch):
+            with suppress(Exception):
+                self._open(skipped)
+        self._unopened = max(self._unopened, request.epoch + 1)
+        if request.seed != self._job.shared_seed:
             self._seed_datapipe(request.seed)
-        return Fetcher(job, slot, request.epoch)
+        return self._open(request.epoch)
+
+    def _open(self, epoch: int) -> Fetcher:
+        """Begin an epoch of an iterable dataset, in the same way each time that it is begun."""
+        job, slot, generators, saved = self._job, self._slot, None, None
+        assert job.notes
+        if epoch == job.start.epoch:
+            generators, saved = job.start.starts[slot], job.start.states[slot]
+        if note := job.notes.read(slot, epoch):
+            generators, saved = note.globals, saved or note.snapshot
+        if generators:
+            set_globals(generators)
+        generators = get_globals()
+        fetcher = Fetcher(job, epoch, saved)
+        job.notes.write(slot, epoch, Note(generators, fetcher.dataset.opening))
+        return fetcher
 
     def _seed_datapipe(self, seed: int | None) -> None:
         if isinstance(self._job.dataset, IterDataPipe) and seed is not None:

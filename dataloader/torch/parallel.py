@@ -3,28 +3,32 @@
 import multiprocessing
 import warnings
 import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar
 
 from torch._utils import ExceptionWrapper
-from torch.utils import data
 from torch.utils.data import dataloader as stock
 
 from dataloader.client.queue import Answer, Wanted
 from dataloader.data.failure import Failure
 from dataloader.errors import WaitTimeout
 from dataloader.plan.shares import Share
-from dataloader.torch import pickling
+from dataloader.torch import pickling, processes, samplers
 from dataloader.torch.fetching import not_replayable
 from dataloader.torch.iterators import DATAPIPES, Iterator, Step
 from dataloader.torch.maker import Reply
+from dataloader.torch.notes import Notes
 from dataloader.torch.progress import Progress
 from dataloader.torch.requests import Request
 from dataloader.torch.service import PrivateService
+from dataloader.torch.snapshots import is_stateful
 from dataloader.transport.messages import MAX_CREDITS
 from dataloader.transport.parcels import Parcel
 
-ENDLESS = 1 << 62
+T = TypeVar("T")
 
 
 class Automatic(int):
@@ -51,53 +55,59 @@ class Frontier(NamedTuple):
 class Parallel(Iterator):
     """It borrows one of the loader's services, and returns it when its workers are done."""
 
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
+    def __init__(self, loader: Any, start: Progress) -> None:
         if loader.prefetch_factor <= 0:
             raise AssertionError(
                 "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
             )
-        self._in_order, self._first_seed = loader.in_order, self._shared_seed
+        self._in_order = loader.in_order
         self._service: PrivateService | None = None
+        super().__init__(loader, start)
 
-    def begin(self, loader: Any, progress: Progress) -> None:
-        super().begin(loader, progress)
+    def _begin(self, loader: Any, progress: Progress) -> None:
+        super()._begin(loader, progress)
         if not progress.epoch:  # torch draws a datapipe's seed again after starting its workers
-            self._shared_seed = self._first_seed
-        self._service = service = self._service or self._start(loader, progress)
+            self._shared_seed = self._first_shared_seed
+        if service := self._service:
+            service.brief_replacements(replace(self._job, start=progress.copy()))
+        else:
+            self._service = service = self._start(loader, progress)
         self._shares: list[Share] = service.new_shares()
         self._tickets: dict[int, Ticket] = {}  # by draw
         self._frontier = Frontier(progress.delivered, progress.slot, (0,) * self._slots)
         self._first_turns = list(progress.turns)
-        self._ended: set[int] = set()  # the workers that have read all of an iterable dataset
+        self._ended: dict[int, Reply] = {}  # by the workers that have read all of their dataset
         self._firsts: dict[int, bytes] = {}  # a digest of each worker's first batch
         self._openings: dict[bytes, int] = {}  # those that were the epoch's first, and by whom
         # It keeps `least` requests out, and as many more as advised, up to batch number `most`.
         self._least, self._most = min(loader.prefetch_factor * self._slots, MAX_CREDITS), 0
         # What a persistent worker reads ahead of an abandoned epoch is lost to its next one.
-        lasting = self._iterable and self._persistent_workers
+        lasting = self._persistent_workers and (self._iterable or is_stateful(self._dataset))
         if isinstance(loader.prefetch_factor, Automatic) and not lasting:
-            self._most = ENDLESS if self._iterable else _settled(loader)
+            self._most = samplers.ENDLESS if self._iterable else samplers.settled(loader)
         service.feed.ask(partial(self._wanted, progress))
 
     def _start(self, loader: Any, progress: Progress) -> PrivateService:
         context = loader.multiprocessing_context or multiprocessing.get_context()
-        arguments, idle = (self._slots, context), loader._idle
+        processes.check_context(context)
+        arguments, idle = (self._slots, context), loader._carryover.idle
         idle[:] = [each for each in idle if each.alive and each.arguments == arguments]
         service: PrivateService = idle.pop() if idle else PrivateService(*arguments)
-        init = loader.worker_init_fn
+        self._job = job = self._new_job(loader, progress)
+        job.notes = Notes(self._slots) if self._iterable else None
         if isinstance(self._dataset, DATAPIPES):
             shard = stock._sharding_worker_init_fn
-            init = partial(shard, init, self._world_size, self._rank)
+            job.worker_init_fn = partial(shard, job.worker_init_fn, self._world_size, self._rank)
         self._release = weakref.finalize(self, service.retire, idle)
-        service.start_workers(self._job(progress, init))
+        service.start_workers(job)
         return service
 
     def _wanted(self, progress: Progress, advised: int) -> Wanted:
         """Draw until enough requests are out, and name their batches."""
         self._tickets = {d: t for d, t in self._tickets.items() if self._is_open(t, progress)}
         window = max(self._least, min(advised, self._most - progress.count()))
-        while len(self._tickets) < window and self._request(progress):
+        loads = None if self._in_order else Counter(t.slot for t in self._tickets.values())
+        while len(self._tickets) < window and self._request(progress, loads):
             pass
         wanted: dict[Share, list[int]] = {}
         for ticket in self._tickets.values():
@@ -109,32 +119,36 @@ class Parallel(Iterator):
     def _is_open(self, ticket: Ticket, progress: Progress) -> bool:
         if self._iterable:
             return ticket.slot not in self._ended and ticket.number >= progress.turns[ticket.slot]
-        return ticket.number >= progress.delivered and ticket.number not in progress.beyond
+        return not progress.is_delivered(ticket.number)
 
-    def _request(self, progress: Progress) -> bool:
-        """Write the next request, unless the epoch has no more."""
+    def _request(self, progress: Progress, loads: Counter[int] | None) -> bool:
+        """Write the next request, unless the epoch has no more.
+
+        It goes to the next worker in turn or, given their `loads`, to the least busy.
+        """
         assert self._service
         draw, slot, places = self._frontier
-        while draw in progress.beyond and self.draw(draw):  # these came before a checkpoint
+        while progress.is_delivered(draw) and self.draw(draw):  # it came before a checkpoint
             self._frontier = Frontier(draw := draw + 1, slot, places)
         if len(self._ended) == self._slots or (drawn := self.draw(draw)) is None:
             return False
-        if self._iterable:
+        if loads is not None:
+            reading = (each for each in range(self._slots) if each not in self._ended)
+            slot = min(reading, key=loads.__getitem__)
+            loads[slot] += 1
+        elif self._iterable:
             while (slot := slot % self._slots) in self._ended:
                 slot += 1
-            number, seed = self._first_turns[slot] + places[slot], self._shared_seed
         else:
-            slot = draw % self._slots if self._in_order else self._idlest()
-            number, seed = draw, None
+            slot = draw % self._slots
+        number, seed = draw, None
+        if self._iterable:
+            number, seed = self._first_turns[slot] + places[slot], self._shared_seed
         request, place = Request(progress.epoch, number, drawn[0], seed), places[slot]
         offset = self._service.requests.append(self._shares[slot], place, request)
         after = Frontier(draw + 1, slot + 1, (*places[:slot], place + 1, *places[slot + 1 :]))
         self._tickets[draw], self._frontier = Ticket(slot, number, place, offset), after
         return True
-
-    def _idlest(self) -> int:
-        slots = [ticket.slot for ticket in self._tickets.values()]
-        return min(range(self._slots), key=slots.count)
 
     def _find(self, progress: Progress) -> tuple[int, Answer] | None:
         """The draw whose answer is due, if it has come."""
@@ -163,24 +177,28 @@ class Parallel(Iterator):
         while service := self._service:
             if not service.alive:
                 raise RuntimeError("an iterator cannot be used in a forked process; call iter()")
-            find, want = partial(self._find, progress), partial(self._wanted, progress)
-            if not (found := find()) and not want(service.feed.protocol.room):
+            find = partial(self._find, progress)
+            if not (found := find()) and not self._wanted(progress, service.feed.protocol.room):
                 break
-            try:
-                draw, answer = found or service.wait(find, want, self._timeout)
-            except WaitTimeout:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
+            draw, answer = found or self._wait(find, progress)
             if isinstance(answer, Failure):
                 del self._tickets[draw]
                 raise RuntimeError(f"DataLoader worker exited unexpectedly: {answer.message}")
             reply = self._open(answer, ticket := self._tickets[draw])
             if not reply.ended:
-                after = self._counted(progress, ticket.slot, ticket.number, reply.state)
+                after = self._counted(progress, ticket.slot, ticket.number, reply.snapshot)
                 if isinstance(reply.batch, ExceptionWrapper):
                     return Step(progress, after, error=_unwrapped(reply.batch))
                 return Step(progress, after, reply.batch)
-            self._ended.add(ticket.slot)
+            self._ended[ticket.slot] = reply
         return None
+
+    def _wait(self, find: Callable[[], T | None], progress: Progress) -> T:
+        assert self._service
+        try:
+            return self._service.wait(find, partial(self._wanted, progress), self._timeout)
+        except WaitTimeout:
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
 
     def _look_ahead(self, progress: Progress) -> None:
         if self._service:
@@ -208,17 +226,56 @@ class Parallel(Iterator):
             )
         return reply
 
-    def note_starts(self) -> None:
-        """Fetch the states that persistent workers began this epoch with."""
-        progress = self.place.progress
-        for slot in range(self._slots if self._iterable and progress.epoch else 0):
-            note = self._service and self._service.requests.read_note(slot)
-            if note and note[0] == (progress.seed, progress.epoch):
-                progress.starts[slot] = note[1]
+    def position(self) -> Progress:
+        progress, notes = super().position(), self._job.notes
+        if progress.finished or not notes:
+            return progress
+        # Before the first batch, nobody knows yet whether the dataset's iterator has a state.
+        if is_stateful(self._dataset) or any(progress.states) or not progress.count():
+            self._await_notes(notes)
+        read = [notes.read(slot, progress.epoch) for slot in range(self._slots)]
+        progress.states = [
+            state or (note and note.snapshot)
+            for state, note in zip(progress.states, read, strict=True)
+        ]
+        if progress.epoch:  # the first epoch's follow from the seed
+            progress.starts = [
+                note.globals if note else start
+                for start, note in zip(progress.starts, read, strict=True)
+            ]
+        return progress
 
-    def _finish(self) -> None:
-        if not self._persistent_workers:
-            self._shutdown_workers()
+    def _await_notes(self, notes: Notes) -> None:
+        """Wait until each worker that has sent no snapshot has begun the epoch, or failed to."""
+
+        def begun(slot: int) -> bool:
+            progress, service = self.place.progress, self._service
+            if progress.finished or not (service and service.alive) or slot in self._ended:
+                return True
+            known = progress.states[slot] or progress.turns[slot] or notes.has(slot, progress.epoch)
+            return bool(known or service.feed.get(self._shares[slot], 0))
+
+        def all_begun() -> bool | None:
+            return all(map(begun, range(self._slots))) or None
+
+        if not all_begun():
+            with self.lock:
+                if not all_begun():
+                    self._wait(all_begun, self.place.progress)
+
+    def _at_end(self, progress: Progress) -> Progress:
+        end = super()._at_end(progress)
+        if self._persistent_workers and self._iterable:
+            replies = [self._ended.get(slot, Reply()) for slot in range(self._slots)]
+            end.states, end.starts = [r.snapshot for r in replies], [r.globals for r in replies]
+        elif self._persistent_workers:
+            end.states = progress.states
+        return end
+
+    @property
+    def _workers(self) -> list[Any]:
+        """torch's hook: the workers' processes."""
+        return self._service.workers if self._service else []
 
     def _shutdown_workers(self) -> None:
         if self._service:
@@ -232,20 +289,3 @@ def _unwrapped(wrapper: Any) -> Exception:
     except Exception as error:
         return error.with_traceback(None)
     raise AssertionError("an ExceptionWrapper always raises")
-
-
-def _settled(loader: Any) -> int:
-    """How many batches can be drawn early unnoticed, because the first draw has decided them."""
-    batched = type(loader.batch_sampler) is data.BatchSampler
-    sampler = loader.batch_sampler.sampler if batched else loader._index_sampler
-    size: int = loader.batch_sampler.batch_size if batched else 1
-    if type(sampler) is data.RandomSampler:
-        if sampler.generator is None:
-            return ENDLESS
-        return (
-            0
-            if sampler.replacement
-            else min(len(sampler), len(cast(Any, sampler.data_source))) // size
-        )
-    at_once = data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler
-    return ENDLESS if type(sampler) in (data.SequentialSampler, range, *at_once) else 0

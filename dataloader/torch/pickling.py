@@ -4,6 +4,7 @@ Small ones stay together inside the pickle, which costs less than describing eac
 """
 
 import hashlib
+import io
 import pickle
 from typing import Any
 
@@ -32,6 +33,12 @@ def dump(value: Any) -> list[Any]:
 
 def load(parts: list[Any]) -> Any:
     return pickling.load([parts[0], *(each.data for each in parts[1:])])[0]
+
+
+def dumps(value: Any) -> bytes:
+    """As `pickle.dumps`, but a view of a tensor does not bring the whole of its storage."""
+    _Pickler(file := io.BytesIO(), protocol=5).dump(value)
+    return file.getvalue()
 
 
 def digest(value: Any) -> bytes:

@@ -10,12 +10,14 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
 from dataloader.coordinator.server import Server
+from dataloader.errors import ConfigError
 from dataloader.torch import collate
 from dataloader.torch.fetching import Job
 from dataloader.torch.maker import TorchMaker
@@ -40,12 +42,12 @@ class TorchPool(Pool):
     def __init__(self, address: Address, requests: Requests, context: Any) -> None:
         super().__init__(address, 0, "torch")
         self._maker, self._requests, self._context = TorchMaker(SPEC), requests, context
-        self._job: Job | None = None
+        self.job: Job | None = None
         self._affinities = range(0)
 
     def employ(self, job: Job | None, affinities: range = range(0)) -> None:
         """Get ready for one worker per affinity. It touches no socket, so it needs no shield."""
-        self._job, self._affinities, self._workers.failures = job, affinities, 0
+        self.job, self._affinities, self._workers.failures = job, affinities, 0
         self._size = self._workers.size = len(affinities)
 
     def dismiss(self) -> None:
@@ -60,10 +62,13 @@ class TorchPool(Pool):
             self._obey(message)
         self._workers.reap()
 
+    def running(self) -> list[Any]:
+        children = sorted(self._workers.children, key=lambda child: child.slot)
+        return [child.process for child in children if child.process and not child.dismissed]
+
     def start_workers(self) -> None:
         """Call it on the trainer's thread: as in torch, workers inherit its grad mode."""
-        running = [each for each in self._workers.children if each.process and not each.dismissed]
-        if len(running) < self._size:
+        if len(self.running()) < self._size:
             # An interrupt in the interpreter's fork hooks would leave their locks held.
             system.deferring_signals(self._workers.resize)
 
@@ -78,8 +83,19 @@ class TorchPool(Pool):
 
     def _start(self, child: Child) -> Any:
         hello = WorkerHello(self._link.id, affinity=self._affinities[child.slot])
-        arguments = self._address, hello, self._maker, self._job, self._requests
+        arguments = self._address, hello, self._maker, self.job, self._requests
         return start(self._context, _work, *arguments, child)
+
+
+def check_context(context: Any) -> None:
+    kind = getattr(context, "Process", None)
+    if isinstance(kind, type) and not issubclass(kind, BaseProcess):
+        raise ConfigError(
+            f"multiprocessing_context is a {type(context).__name__}, whose workers would be "
+            f"{kind.__name__} objects and not processes. This loader's workers must be processes: "
+            "leave multiprocessing_context out (in MONAI, pass use_thread_workers=False), or use "
+            "torch's loader here"
+        )
 
 
 def start(context: Any, run: Callable[..., None], *arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """What the trainer asks of workers, in a shared file, so that control messages hold no pickle.
 
-The file starts with a region for each worker: a note for its replacement, then a ring that has the
-offset of each of its requests. The requests follow.
+The file starts with a ring for each worker, which has the offset of each of its requests. The
+requests follow.
 """
 
 import mmap
@@ -11,11 +11,11 @@ from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 from dataloader.plan.shares import Share
+from dataloader.torch import pickling
 from dataloader.transport.messages import MAX_CREDITS
-from dataloader.transport.shm.memory import MemoryFile
+from dataloader.transport.shm.memory import MemoryFile, aligned
 
-NOTE = 64 << 10
-REGION = NOTE + 8 * MAX_CREDITS
+RING = 8 * MAX_CREDITS
 FREED_BY = 1 << 20
 
 
@@ -31,7 +31,7 @@ class Requests:
         self._workers = workers
         self._file = MemoryFile(passed.detach() if passed else "requests")
         self._fd = self._file.fd
-        self._freed = self.end = workers * REGION
+        self._freed = self.end = aligned(workers * RING, mmap.PAGESIZE)
 
     def __reduce__(self) -> Any:
         return Requests, (self._workers, DupFd(self._fd))  # for a worker that is spawned
@@ -50,16 +50,10 @@ class Requests:
         return Request(*written[2:]) if written and written[:2] == (share.epoch, place) else None
 
     def _entry(self, share: Share, place: int) -> int:
-        return share.rank % self._workers * REGION + NOTE + 8 * (place % MAX_CREDITS)
-
-    def write_note(self, slot: int, note: Any) -> None:
-        self._write(slot * REGION, note)
-
-    def read_note(self, slot: int) -> Any:
-        return self._read(slot * REGION)
+        return share.rank % self._workers * RING + 8 * (place % MAX_CREDITS)
 
     def _write(self, offset: int, value: Any) -> int:
-        data = pickle.dumps(value)
+        data = pickling.dumps(value)
         return os.pwrite(self._fd, len(data).to_bytes(8) + data, offset)
 
     def _read(self, offset: int) -> Any:

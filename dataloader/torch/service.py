@@ -53,6 +53,14 @@ class PrivateService:
         self._pool.start_workers()
         self.feed.greeting(None)  # last, so that the workers start while the coordinator does
 
+    def brief_replacements(self, job: Job) -> None:
+        """Give any worker that is started from now on this job, in place of the first."""
+        self._pool.job = job
+
+    @property
+    def workers(self) -> list[Any]:
+        return self._pool.running()
+
     def wait(self, find: Callable[[], T | None], want: Want, timeout: float | None) -> T:
         return self.feed.wait(find, want, timeout, meanwhile=self._pool.start_workers)
 

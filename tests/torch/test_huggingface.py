@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import dataloader as dl
+from dataloader.torch import StatefulDataLoader
+from tests.torch.test_checkpoints import resume_everywhere
 
 
 @pytest.fixture
@@ -38,3 +40,15 @@ def test_workers_read_a_selection(table):
             (["j", "d"], [9, 3]),
             (["f"], [5]),
         ]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_an_iterable_dataset_resumes_once_and_then_starts_from_its_beginning(table, options):
+    def build(_):
+        rows = table.select(range(5)).to_iterable_dataset(num_shards=2)
+        return StatefulDataLoader(rows, 2, collate_fn=labels, **options)
+
+    def labels(rows):
+        return [row["label"] for row in rows]
+
+    assert all(resume_everywhere(build)[1].values())

@@ -259,7 +259,7 @@ def test_resume_at_every_kind_of_position(kind, workers, persistent):
             seen += rows([batch])
             if epoch == 1 and (number == 2 or len(seen) == 20):
                 states.append((len(seen), stored(loader.state_dict())))
-        if epoch == 1 and not (kind is Stream and persistent):
+        if epoch == 1:
             states.append((len(seen), stored(loader.state_dict())))
     for done, state in states:
         resumed = seeded(kind(10), generator=torch.Generator().manual_seed(5), **options)
@@ -475,3 +475,20 @@ def test_finding_a_batch_does_not_pass_those_given_before():
     batches = iter(DataLoader(range(2000), num_workers=2))
     for number, _ in enumerate(batches):
         assert min(batches._tickets, default=number) >= number
+
+
+@pytest.mark.parametrize("prefetch_factor", [2, None])
+def test_out_of_order_passes_a_stalled_worker_of_a_stream(tmp_path, prefetch_factor):
+    gate = Gate(tmp_path, 1)
+    options = {"num_workers": 2, "in_order": False, "prefetch_factor": prefetch_factor}
+    batches = iter(DataLoader(Stream(600, gate), timeout=60, **options))
+    assert [index for index, _ in rows(itertools.islice(batches, 300))] == list(range(0, 600, 2))
+    gate.open()
+    assert [index for index, _ in rows(batches)] == list(range(1, 600, 2))
+
+
+def test_an_index_that_is_a_view_is_sent_without_its_storage():
+    order = torch.randperm(250_000)
+    batches = iter(DataLoader(torch.arange(250_000), 4, sampler=order[:8], num_workers=1))
+    assert batches._service.requests.end < order.nbytes / 10
+    assert torch.cat(list(batches)).tolist() == order[:8].tolist()
