@@ -21,7 +21,7 @@ from typing import Any
 import dataloader as dl
 
 TOKENIZER, EOS, VOCABULARY = "openai-community/gpt2", 50256, 50257
-LENGTH, BATCH_SIZE, LANES = 32, 4, 12  # two ranks and three both divide the lanes
+LENGTH, BATCH_SIZE, LANES = 32, 4, 12  # 12 divides evenly among two ranks, and three
 WEIGHTS = {"web": 6, "code": 3, "books": 1}
 CHANGES = {200: {"web": 2, "code": 7, "books": 1}}  # by row, over all ranks
 SAVE_EVERY = 10  # steps
@@ -103,7 +103,7 @@ def train(root: Path, batches: int, address: str | None, kill_at: int | None) ->
         saved = torch.load(path, weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        loader.load_state_dict(saved["loaders"])  # with every rank's state, no lane is read again
+        loader.load_state_dict(saved["loaders"])  # with all the ranks' states, this is quick
         done = saved["done"]
 
     with loader, (root / f"seen-{rank}.txt").open("a", buffering=1) as seen:
