@@ -123,7 +123,7 @@ def test_the_manuals_recipe_for_chats(gpt2, tmp_path, monkeypatch):
             said = {"user": "Go on. " * (n % 5), "assistant": f"Answer {n}"}
             messages = [{"role": role, "content": text} for role, text in said.items()]
             print(json.dumps({"messages": messages}), file=file)
-    (recipe,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/splits.md").read_text(), re.S)
+    (recipe,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/text.md").read_text(), re.S)
     exec(recipe.replace('"openai-community/gpt2"', repr(gpt2)), names := {})
     decode = Tokenizer.from_file(gpt2).decode
     train, validation = (
