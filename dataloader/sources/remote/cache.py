@@ -17,11 +17,11 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError
@@ -32,13 +32,20 @@ PATIENCE, POLL = 60.0, 0.005  # seconds for another process's download; that pro
 RECOUNT = 60.0  # seconds before a cache that was full is searched for room again
 SPARE = 1 << 30  # bytes left free on the disk, or a twentieth of a smaller one
 _PIECE = re.compile(r"(\d+)-(\d+)")
-Fetch = Callable[[int, int], tuple[int, Any]]  # gives bytes that cover a range, and their start
+
+
+class Downloader(Protocol):
+    """What a cache needs of an object's `Origin`."""
+
+    def fetch(self, start: int, stop: int, will_be_stored: bool) -> tuple[int, Any]: ...
+
+    def may_come_whole(self) -> bool: ...
 
 
 class Cache:
-    """When it is full, it drops the objects that have not been used since it was made."""
+    """When it is full, it drops the objects that were last used before this dataset was built."""
 
-    _is_durable = True  # it outlasts a reboot, and is made on any host that lacks it
+    _is_durable = True  # its pieces are synced to the disk, and a host that lacks it makes it
 
     def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
         self._root = Path(folder).expanduser().absolute() / f"dataloader-v{VERSION}"
@@ -48,41 +55,44 @@ class Cache:
         except OSError as error:
             raise ConfigError(f"cache= must be a folder that can be written to: {error}") from error
 
-    def read(
-        self, key: str, start: int, stop: int, fetch: Fetch, may_be_whole: Callable[[], bool]
-    ) -> bytes:
-        """While `fetch` may give the whole object, only one runs for it, whatever its range."""
+    def read(self, key: str, start: int, stop: int, origin: Downloader) -> bytes:
+        """Only the gaps between the stored pieces are fetched, and each becomes a piece.
+
+        With the pieces `0-100` and `300-500`, reading 50 to 400 fetches and stores `100-300`.
+        """
         folder, parts = self._root / key, []
         with suppress(OSError):
-            os.utime(folder, (time.time(),) * 2)  # the kernel's own clock for files runs behind
+            _note_use(folder)
         while start < stop:
-            data, until = _stored(folder, start, stop)
-            parts.append(data or self._fill(folder, start, until, fetch, may_be_whole))
+            data, gap_end = _stored(folder, start, stop)
+            parts.append(data or self._fill_gap(folder, start, gap_end, origin))
             start += len(parts[-1])
         return b"".join(parts)
 
-    def _fill(
-        self, folder: Path, start: int, stop: int, fetch: Fetch, may_be_whole: Callable[[], bool]
-    ) -> bytes:
-        with ExitStack() as stack:
+    def _fill_gap(self, folder: Path, start: int, stop: int, origin: Downloader) -> bytes:
+        """One process fetches a range, while others wait for it and then find it stored.
+
+        If the answer may be the whole object, they wait for each other whatever their ranges are.
+        """
+        with ExitStack() as claims:
             part = None
-            if self.keeps(may_be_whole):
+            if will_be_stored := self._keeps(origin):
                 with self._forgiving():
                     folder.mkdir(parents=self._is_durable, exist_ok=True)
-                    if may_be_whole():
-                        stack.enter_context(_claimed(folder / "whole.part"))
-                    if not may_be_whole():  # as the request that was waited for may have shown
-                        stack.close()
-                    part = stack.enter_context(_claimed(folder / f"{start}-{stop}.part"))
+                    if origin.may_come_whole():
+                        claims.enter_context(_claimed(folder / "whole.part"))
+                    if not origin.may_come_whole():  # the request that we waited for got a range
+                        claims.close()
+                    part = claims.enter_context(_claimed(folder / f"{start}-{stop}.part"))
                 if stored := _stored(folder, start, stop)[0]:  # by whoever had the claim before
                     return stored
-            first, data = fetch(start, stop)
-            if part and self.keeps(may_be_whole):  # the answer may have changed that
+            first, data = origin.fetch(start, stop, will_be_stored)
+            if part and self._keeps(origin):  # the answer may have changed that
                 with self._forgiving():
                     self._store(part, data, folder / f"{first}-{first + len(data)}")
             return bytes(data[start - first : stop - first])
 
-    def keeps(self, may_be_whole: Callable[[], bool]) -> bool:
+    def _keeps(self, origin: Downloader) -> bool:
         """Whether what is being fetched is to be stored."""
         return True
 
@@ -93,10 +103,11 @@ class Cache:
         if self._is_durable:
             os.fsync(part.fileno())
         os.rename(part.name, path)
-        os.utime(path.parent, (time.time(),) * 2)
+        _note_use(path.parent)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
+        """A folder that is full or gone costs downloads, and must not stop the training."""
         try:
             yield
         except OSError as error:
@@ -109,6 +120,7 @@ class Cache:
         )
 
     def _reserve(self, part: BinaryIO, size: int) -> None:
+        """Count `size` more bytes as used, making room if need be. Raises if there is none."""
         with open(self._root / "used", "a+") as counter, _locked(counter):
             counter.seek(0)
             used = int(text) if (text := counter.read()).isdecimal() else None
@@ -143,6 +155,11 @@ class Cache:
         if self._room(used) < size:
             self._full_until = time.time() + RECOUNT
         return used
+
+
+def _note_use(folder: Path) -> None:
+    """The time is given, since the kernel's own clock for files runs behind `time.time`."""
+    os.utime(folder, (time.time(),) * 2)
 
 
 def _bytes_in(folder: Path) -> int:

@@ -15,7 +15,7 @@ REQUEST = 2 << 20  # bytes; lanes keep hundreds of shards open, and each holds o
 # Bytes that a process's downloads read ahead together, and the least and most for one. The most is
 # what a reader takes at full speed in about 60 ms; `benchmarks.remote` chose them.
 AHEAD, LEAST_AHEAD, MOST_AHEAD = 256 << 20, 256 << 10, 24 << 20
-GAP = 8  # a request takes in an unwanted gap if it gains so many times as many wanted bytes
+GAP = 8  # a request includes an unwanted gap if the span after it is so many times as long
 _open: "WeakSet[Download]" = WeakSet()
 
 
@@ -64,6 +64,7 @@ class Download(Ranged):
         return data
 
     def _read_ahead(self, start: int) -> None:
+        """Send the requests from byte `start` on. All open files and long spans share `AHEAD`."""
         share = min(MOST_AHEAD, AHEAD // max(1, len(_open))) // self._long_spans
         last = start + max(LEAST_AHEAD, share) - 1
         starts, pool = self._starts, background.pool("requests")
@@ -81,9 +82,15 @@ class Download(Ranged):
 
 
 def _requests(spans: list[tuple[int, int]]) -> list[_Request]:
-    """They are cut at fixed places, so that all the readers of a file ask for the same ones.
+    """The requests that cover some sorted spans.
 
-    Only those for several spans are joined, since a lone span starts wherever its reader does.
+    They are cut at multiples of `REQUEST`, so that all the readers of a file ask for the same ones
+    and can share the answers. Short neighbours are joined. In MiB:
+
+        spans      1 to 5               1 to 1.5, 1.51 to 1.9, 3 to 3.1
+        requests   1-2, 2-4, 4-5        1-1.9, 3-3.1
+
+    A lone span's parts are never joined, since it starts wherever its reader happens to be.
     """
     requests: list[_Request] = []
     for start, stop in spans:

@@ -1,4 +1,13 @@
-"""One version of the object behind a URL, from which any range of bytes can be read."""
+"""One version of the object behind a URL, from which any range of bytes can be read.
+
+An `Object` decides where a range is looked for before it is downloaded. Its `Origin` downloads.
+
+| The dataset | A read goes through |
+|---|---|
+| Has `cache=` | The cache, then the origin |
+| Has none | The spool, then the scratch folder, then the origin |
+| Has none, and the server gives no version | The origin alone, since a change would go unnoticed |
+"""
 
 import hashlib
 import math
@@ -30,11 +39,7 @@ _hosts_with_ranges: set[str] = set()
 
 
 class Object:
-    """It is the current version, or the one that has the given `stat`. Threads may share it.
-
-    Without a `cache`, it shares its downloads only with copies of the one `dataset`, through the
-    spool and the `scratch` folder. A time in whole seconds may not show that a file was rewritten.
-    """
+    """It is the current version, or the one that has the given `stat`. Threads may share it."""
 
     def __init__(
         self,
@@ -45,87 +50,113 @@ class Object:
         dataset: UUID,
         stat: Stat | None,
     ) -> None:
-        self._at, self._lock = Location(url, options), threading.Lock()
-        self.label, self.stat = self._at.label, stat or self._at.stat()
-        self._seen_at = -math.inf if stat else time.monotonic()
-        self._whole: Any = None  # all its bytes, where they cannot be had in parts
-        self._host = "/".join(url.split("/")[:3])
-        unsigned = _SIGNATURE.sub("", url) if _SIGNED.search(url) else url
-        identity = unsigned, options.get("host"), options.get("port"), *self.stat
-        self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-        self._scratch, self._private_key = scratch, uuid5(dataset, self._key).hex
-        self._cache = None if self.stat.size is None else cache
-        self.size = len(self._fetch(0, 0)[1]) if self.stat.size is None else self.stat.size
+        self._origin = origin = Origin(url, options, stat)
+        self.label, self.stat, self.size = origin.label, origin.stat, origin.size
+        self._cache, self._scratch = None if self.stat.size is None else cache, scratch
+        self._cache_key = _key_of(url, options, self.stat)
+        # Only copies of one dataset share what is kept without being asked for. A version may be
+        # a time in whole seconds, so a later dataset could otherwise get a rewritten file's past.
+        self._private_key = uuid5(dataset, self._cache_key).hex
         if cache and not self._cache:
-            warn_once(f"{redacted(self._host)} gives no size for its files, so they are not cached")
+            warn_once(
+                f"{redacted(origin.host)} gives no size for its files, so they are not cached"
+            )
         elif cache and not self.stat.version:
             warn_once(
-                f"{redacted(self._host)} gives no ETag or time for its files, so the cache notices "
-                "only a change of size. Delete the cache when you change them"
+                f"{redacted(origin.host)} gives no ETag or time for its files, so the cache "
+                "notices only a change of size. Delete the cache when you change them"
             )
 
     def read(self, start: int, stop: int) -> bytes:
         if self._cache:
-            return self._cache.read(self._key, start, stop, self._fetch, self._may_come_whole)
-        if not self.stat.version:  # a change would go unnoticed, so nothing is kept
-            return self._fetch_exactly(start, stop)
+            return self._cache.read(self._cache_key, start, stop, self._origin)
+        if not self.stat.version:
+            return self._origin.read(start, stop)
         name = f"{self._private_key} {stop}"
         return spool.shared(name, stop - start, partial(self._through_scratch, start, stop))
 
     def _through_scratch(self, start: int, stop: int) -> bytes:
-        if not self._scratch or self._whole is not None:
-            return self._fetch_exactly(start, stop)
-        data = self._scratch.read(self._private_key, start, stop, self._fetch, self._may_come_whole)
-        if not self._at.is_archive:  # which is kept whole, and is costly to ask
-            self._confirm(within=FRESH)  # there may have been no request to show a change
+        if not self._scratch or self._origin.has_whole_copy:
+            return self._origin.read(start, stop)
+        data = self._scratch.read(self._private_key, start, stop, self._origin)
+        # If the folder had it all, no request has shown whether the object is still the same.
+        if not self._origin.is_archive:  # asking about a member would read the archive's index
+            self._origin.confirm(within=FRESH)
         return data
 
-    def _fetch_exactly(self, start: int, stop: int) -> bytes:
-        first, data = self._fetch(start, stop)
+
+def _key_of(url: str, options: Mapping[str, Any], stat: Stat) -> str:
+    """The name of this version's folder in a cache. It is part of the cache's format."""
+    unsigned = _SIGNATURE.sub("", url) if _SIGNED.search(url) else url
+    identity = unsigned, options.get("host"), options.get("port"), *stat
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+
+
+class Origin:
+    """Downloads ranges of one version of an object, and raises once the store has another.
+
+    Some objects only come whole: an archive's member, a file of unknown size, and any file on a web
+    server that ignores `Range`. That copy is held, and answers all later reads.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any], stat: Stat | None) -> None:
+        self._location, self.host = Location(url, options), "/".join(url.split("/")[:3])
+        self.label, self.is_archive = self._location.label, self._location.is_archive
+        self.stat = stat or self._location.stat()
+        self._confirmed_at = -math.inf if stat else time.monotonic()
+        self._whole_copy: Any = None  # bytes, or a map of them
+        self._lock = threading.Lock()  # held during a request that may bring the whole object
+        self.size = len(self.fetch(0, 0, False)[1]) if self.stat.size is None else self.stat.size
+
+    @property
+    def has_whole_copy(self) -> bool:
+        return self._whole_copy is not None
+
+    def may_come_whole(self) -> bool:
+        """A web server is suspected of that until it has answered one request with a range."""
+        return self.is_archive or (self._location.is_http and self.host not in _hosts_with_ranges)
+
+    def read(self, start: int, stop: int) -> bytes:
+        first, data = self.fetch(start, stop, will_be_stored=False)
         return bytes(data[start - first : stop - first])
 
-    def _confirm(self, within: float = 0) -> None:
+    def fetch(self, start: int, stop: int, will_be_stored: bool) -> tuple[int, Any]:
+        """Where some bytes that cover the range start, and those bytes."""
+        with self._lock:
+            if self._whole_copy is not None:
+                return 0, self._whole_copy
+            if self.stat.size is None or self.is_archive:
+                return self._request(None, will_be_stored)
+            if self.may_come_whole():
+                return self._request((start, stop), will_be_stored)
+        return self._request((start, stop), will_be_stored)
+
+    def confirm(self, within: float = 0) -> None:
         """Raise if the object has changed. What was seen `within` so many seconds is trusted."""
-        if (now := time.monotonic()) - self._seen_at < within:
+        if (now := time.monotonic()) - self._confirmed_at < within:
             return
-        if self._at.stat() != self.stat:
+        if self._location.stat() != self.stat:
             raise ConfigError(
                 f"{self.label} has changed since it was first read. "
                 "Build the dataset again once the object is complete"
             )
-        self._seen_at = now
+        self._confirmed_at = now
 
-    def _fetch(self, start: int, stop: int) -> tuple[int, Any]:
-        """Bytes that cover the range, and where they start. They may be the whole object."""
-        with self._lock:
-            if self._whole is not None:
-                return 0, self._whole
-            if self.stat.size is None or self._at.is_archive:
-                return self._request(None)
-            if self._may_come_whole():
-                return self._request((start, stop))
-        return self._request((start, stop))
-
-    def _may_come_whole(self) -> bool:
-        """A web server may answer each request for a part with the whole, so one goes first."""
-        return self._at.is_archive or (self._at.is_http and self._host not in _hosts_with_ranges)
-
-    def _request(self, span: tuple[int, int] | None) -> tuple[int, Any]:
+    def _request(self, span: tuple[int, int] | None, will_be_stored: bool) -> tuple[int, Any]:
         try:
-            answer = self._at.get(span, self.stat.size)
+            answer = self._location.get(span, self.stat.size)
         except ConnectionError:
             with suppress(OSError):
-                self._confirm()  # the range may lie beyond a new version's end
+                self.confirm()  # the range may lie beyond a new version's end
             raise
-        if answer.stat and answer.stat == self.stat:
-            self._seen_at = time.monotonic()
-        else:
-            # A new version's bytes must never be kept under the old one's key.
-            folder = self._cache or self._scratch
-            is_kept = folder and folder.keeps(self._may_come_whole)
-            self._confirm(within=0 if is_kept or answer.stat else FRESH)
+        if answer.stat == self.stat:
+            self._confirmed_at = time.monotonic()
+        elif answer.stat or will_be_stored:
+            self.confirm()  # a new version's bytes must never be stored under the old one's key
+        else:  # only an answer over HTTP says which version it is from
+            self.confirm(within=FRESH)
         if span and not answer.is_whole:
-            _hosts_with_ranges.add(self._host)
+            _hosts_with_ranges.add(self.host)
             return span[0], answer.data
-        self._whole = answer.data
+        self._whole_copy = answer.data
         return 0, answer.data

@@ -9,21 +9,23 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dataloader.sources.remote.cache import Cache, warn_once
+from dataloader.sources.remote.cache import Cache, Downloader, warn_once
 
 LIMIT = 1 << 30  # bytes; a container may be evicted for filling its /tmp
-MOST_PIECES = 1024  # of one file, since finding a range lists them all
+# Of one file. A range that is not exactly one piece is looked for in a listing of them all, and
+# reading a few columns of a large Arrow file would leave a piece for each of its record batches.
+MOST_PIECES = 1024
 # This shell script waits for the end of its input, and then removes the folder $0.
 # After the renaming, no late worker can add a file.
 _REMOVER = """trap '' HUP INT TERM; exec 3<&0
 (read line <&3; mv -- "$0" "$0.old"; rm -rf -- "$0.old") &"""
-_builds: set[object] = set()  # a token for each that is under way in this process
+_builds: set[object] = set()  # a token for each `keeping` that is under way in this process
 
 
 class Scratch(Cache):
@@ -33,8 +35,8 @@ class Scratch(Cache):
         super().__init__(temporary_folder(), LIMIT)
         self._made = 0  # nothing counts as old, since all that it holds is this script's
 
-    def keeps(self, may_be_whole: Callable[[], bool]) -> bool:
-        return bool(_builds) or may_be_whole()
+    def _keeps(self, origin: Downloader) -> bool:
+        return bool(_builds) or origin.may_come_whole()
 
     def _store(self, part: BinaryIO, data: Any, path: Path) -> None:
         if len(os.listdir(path.parent)) <= MOST_PIECES:
