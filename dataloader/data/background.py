@@ -6,10 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextvars import Context
 from functools import cache, partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
+
+from dataloader.data.context import listener
 
 T = TypeVar("T")
 THREADS = 32
@@ -25,17 +28,17 @@ class Pool:
         atexit.register(self._finish)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Of its caller's context, the function gets only the listener, so that it can notify."""
+        context = Context()
+        if listen := listener.get(None):
+            context.run(listener.set, listen)
         self._unfinished.add(future := Future[T]())
         future.add_done_callback(self._unfinished.discard)
-        self._queue.put((future, partial(function, *arguments)))
+        self._queue.put((future, partial(context.run, function, *arguments)))
         if self._threads < min(THREADS, len(self._unfinished)):
             self._threads += 1
             threading.Thread(target=self._work, name="dataloader-network", daemon=True).start()
         return future
-
-    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-        futures = (self.submit(function, item) for item in items)
-        return (future.result() for future in ahead(futures, THREADS))
 
     def _work(self) -> None:
         while True:
@@ -67,6 +70,14 @@ def pool(purpose: Literal["readers", "requests"]) -> Pool:
 
 
 os.register_at_fork(after_in_child=pool.cache_clear)  # threads do not survive a fork
+
+
+def mapped(function: Callable[[Any], T], items: Iterable[Any], in_threads: bool) -> Iterator[T]:
+    """Like `map`. Threads help where each call waits for a network, and would slow any other."""
+    if not in_threads:
+        return map(function, items)
+    futures = (pool("readers").submit(function, item) for item in items)
+    return (future.result() for future in ahead(futures, THREADS))
 
 
 def started(items: Iterator[T]) -> Iterator[T]:

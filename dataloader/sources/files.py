@@ -76,6 +76,35 @@ class File:
             else:
                 yield require("pyarrow", "text").input_stream(file, compression=self.codec)
 
+    @contextmanager
+    def maybe_gzipped(
+        self, place: Any, is_gzip: Callable[[bytes], bool], stop: float = math.inf
+    ) -> Iterator[tuple[Any, bool]]:
+        """Its contents from a place on, and whether it is gzipped, whatever its name says.
+
+        A place is a byte of the contents and that flag. With None it is read from its start, and
+        `is_gzip` is asked about its first bytes.
+        """
+        start, gzipped = place or (0, False)
+        with self.open(0 if gzipped else start, stop) as file:
+            if gzipped or (not place and is_gzip(file.peek(1))):  # type: ignore[attr-defined]
+                with gzip.GzipFile(fileobj=file) as unpacked:
+                    pass_over(unpacked, start)
+                    yield unpacked, True
+            else:
+                yield file, False
+
+
+def pass_over(stream: Any, count: int) -> None:
+    """A decompressor cannot seek, so its first `count` bytes are read and dropped."""
+    while count and (passed := len(stream.read(min(count, 1 << 20)))):
+        count -= passed
+
+
+def as_list(paths: Paths) -> list[Any]:
+    """One path or several, as a list. They are not checked."""
+    return list(paths) if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+
 
 def is_url(path: str) -> bool:
     return "://" in path

@@ -182,8 +182,8 @@ class Lines(Files):
         files = [self._storage.file(path, pinned=True) for path in self.paths]
         if any(file.codec for file in files):
             return None
-        each = background.pool("readers").map if self._remote else map
-        return LineStrata(self, list(each(File.size, files)), count)
+        sizes = background.mapped(File.size, files, in_threads=self._remote)
+        return LineStrata(self, list(sizes), count)
 
 
 class Text(Lines):

@@ -4,12 +4,12 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths, is_url, name_of, parts_of, suffix_of
+from dataloader.sources.files import Paths, as_list, is_url, name_of, parts_of, suffix_of
 from dataloader.sources.remote.systems import Location
 
 log = logging.getLogger("dataloader")
@@ -47,8 +47,7 @@ class Found(list[str]):
 
 def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) -> Found:
     """Lists and braces keep their order; globs and folders are sorted."""
-    listed: Sequence[Any]
-    listed = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
+    listed = as_list(paths)
     if not listed or not all(isinstance(each, str | os.PathLike) and each for each in listed):
         message = f"expected a path, a pattern, a URL or a list of them, got {paths!r}"
         raise ConfigError(redacted(message))
@@ -74,8 +73,7 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     ends = patterns[0], patterns[-1]
     if urls and len(patterns) > MAX_CHECKED and all(matches(url)[0] == [url] for url in ends):
         return Found(patterns)
-    each: Callable[..., Iterable[Any]] = background.pool("readers").map if urls else map
-    data, others = zip(*each(matches, patterns), strict=True)
+    data, others = zip(*background.mapped(matches, patterns, in_threads=urls), strict=True)
     result = Found(name for names in data for name in names)
     result.passed_over = [name for names in others for name in names]
     _tell(result.passed_over, suffixes)

@@ -2,13 +2,13 @@
 
 import mmap
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 from dataloader.data.file_order import FileOrder
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths, is_url
+from dataloader.sources.files import Paths, as_list, is_url
 from dataloader.sources.storage import Storage
 
 MAX_OPEN = 128  # each map holds a descriptor, and macOS allows a process 256
@@ -27,9 +27,9 @@ class Mapped:
     def __init__(
         self, paths: Paths, suffixes: Collection[str] = (), is_data: Callable[[str], bool] = bool
     ) -> None:
-        for path in listed(paths):  # before a store is asked for its listing
+        for path in as_list(paths):  # before a store is asked for its listing
             refuse_url(path)
-        found, named = Storage().find(paths, suffixes), set(listed(paths))
+        found, named = Storage().find(paths, suffixes), set(map(_absolute, as_list(paths)))
         # If none looks like data, the reader is the one to say what is wrong with them.
         self.paths = [path for path in found if path in named or is_data(path)] or list(found)
         self.order = FileOrder.of(self.paths)
@@ -64,13 +64,8 @@ def refuse_url(path: Any) -> None:
         )
 
 
-def listed(paths: Paths) -> list[Any]:
-    """Each of `paths`, made absolute if it is a local file."""
-    each = paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths]
-    return list(map(_absolute, each))
-
-
 def _absolute(path: Any) -> Any:
+    """A file's path as a listing gives it. A folder or a pattern stays as it is."""
     full = isinstance(path, str | os.PathLike) and os.path.abspath(os.path.expanduser(path))
     return full if full and os.path.isfile(full) else path
 

@@ -1,17 +1,16 @@
 """A tar file's members, grouped into samples by WebDataset's rules."""
 
-import gzip
 import logging
 import os
 import re
 import tarfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 from dataloader.data.batch import Fields
 from dataloader.errors import DataError
-from dataloader.sources.files import GZIP_MAGIC, File
+from dataloader.sources.files import GZIP_MAGIC, File, pass_over
 
 log = logging.getLogger("dataloader")
 KEY = "__key__"
@@ -100,19 +99,14 @@ class Archive:
 
     @contextmanager
     def _opened(self, place: Any) -> Iterator[Any]:
-        start, self.packed = place or (0, False)
-        plain: Any
-        with ExitStack() as stack:
-            if self.file.codec not in (None, "gzip"):
-                plain, self.packed = stack.enter_context(self.file.contents()), True
-            else:
-                plain = stack.enter_context(self.file.open(0 if self.packed else start))
-                if self.packed or (not place and plain.peek(2)[:2] == GZIP_MAGIC):
-                    # tarfile's own gzip reader checks no checksum.
-                    plain, self.packed = gzip.GzipFile(fileobj=plain), True
-            while self.packed and start and (passed := len(plain.read(min(start, 1 << 20)))):
-                start -= passed
-            yield plain
+        if self.file.codec in (None, "gzip"):  # tarfile's own gzip reader checks no checksum
+            with self.file.maybe_gzipped(place, _is_gzip) as (plain, self.packed):
+                yield plain
+        else:
+            with self.file.contents() as plain:
+                self.packed = True
+                pass_over(plain, place[0] if place else 0)
+                yield plain
 
     def last_paths(self, nbytes: int) -> list[str]:
         """The files in the archive's last `nbytes`. A compressed one shows all, if small, or none.
@@ -134,6 +128,10 @@ class Archive:
         with open(self.file.path, "rb", 8 * BLOCK) as raw:
             raw.seek(start)
             return list(_paths(raw.read, lambda count: raw.seek(count, os.SEEK_CUR)))
+
+
+def _is_gzip(start: bytes) -> bool:
+    return start.startswith(GZIP_MAGIC)
 
 
 def _paths(read: Callable[[int], bytes], skip: Callable[[int], Any]) -> Iterator[str]:

@@ -4,13 +4,12 @@ A record is its length, the length's checksum, the data, and the data's checksum
 costs one sample, but after a wrong length the next record cannot be found.
 """
 
-import gzip
 import logging
 import math
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -126,7 +125,7 @@ def _records(file: File, place: Any, ahead: float = math.inf) -> Iterator[tuple[
     """A place is the next record's byte, and whether the file is compressed."""
     at = place[0] if place else 0
     try:
-        with _opened(file, place, ahead) as (plain, packed):
+        with file.maybe_gzipped(place, _is_gzip, ahead) as (plain, packed):
             while head := plain.read(HEAD.size):
                 if not _is_head(head):
                     raise ValueError(
@@ -144,18 +143,9 @@ def _records(file: File, place: Any, ahead: float = math.inf) -> Iterator[tuple[
         raise DataError(f"cannot read {file!r} at byte {at}: {error}") from error
 
 
-@contextmanager
-def _opened(file: File, place: Any, ahead: float) -> Iterator[tuple[Any, bool]]:
-    start, packed = place or (0, False)
-    with file.open(0 if packed else start, ahead) as plain:
-        # A plain file's first length may begin with gzip's magic number.
-        head = b"" if place else plain.peek(HEAD.size)[: HEAD.size]  # type: ignore[attr-defined]
-        if not (packed or (head.startswith(GZIP_MAGIC) and not _is_head(head))):
-            yield plain, False
-            return
-        with gzip.GzipFile(fileobj=plain) as unpacked:
-            unpacked.seek(start)
-            yield unpacked, True
+def _is_gzip(start: bytes) -> bool:
+    """A plain file's first length may begin with gzip's magic number."""
+    return start.startswith(GZIP_MAGIC) and not _is_head(start[: HEAD.size])
 
 
 def _is_head(head: bytes) -> bool:

@@ -16,8 +16,8 @@ import numpy as np
 
 from dataloader.data.batch import Array, Indices
 from dataloader.errors import ConfigError
-from dataloader.sources.files import Paths
-from dataloader.sources.mapped import Mapped, listed
+from dataloader.sources.files import Paths, as_list
+from dataloader.sources.mapped import Mapped
 
 log = logging.getLogger("dataloader")
 DEFAULT, WIDE = np.dtype(np.uint16), np.dtype("<u4")
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 def find(paths: Paths) -> Mapped:
     """The files of tokens. Megatron names one by its prefix or its `.idx` too."""
-    given = [_bin_of_prefix(each) for each in listed(paths)]
+    given = [_bin_of_prefix(each) for each in as_list(paths)]
     files = Mapped(given, (".bin", ".npy"), lambda path: not _BESIDE.search(path))
     known = set(files.paths)
     for index in (path for path in (*files.paths, *files.passed_over) if path.endswith(".idx")):

@@ -90,7 +90,7 @@ class Hive(Table):
 
     def _partitions(self) -> Iterator[tuple[str, Any]]:
         """Each key's value for each file."""
-        folders = [self._folders(file) for file in range(len(self._paths))]
+        folders = self._all_folders()
         for file, each in enumerate(folders):
             if each.keys() != folders[0].keys():
                 raise ConfigError(
@@ -111,8 +111,8 @@ class Hive(Table):
         schemas: list[Any] = []  # one for each run of files that have the same
         self._footers: list[bytes] = []
         self._special: set[str] = set()  # the columns that mean more than their stored type says
-        each = background.pool("readers").map if self._remote else map
-        for file, (footer, stored, own) in enumerate(each(self._look_at, range(len(self._paths)))):
+        looks = background.mapped(self._look_at, range(len(self._paths)), in_threads=self._remote)
+        for file, (footer, stored, own) in enumerate(looks):
             room -= len(footer)
             self._footers += [footer] * (room >= 0)
             schema = self._relevant(stored)

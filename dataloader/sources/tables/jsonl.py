@@ -121,7 +121,7 @@ class JSONL(TextTable):
         self._shapes = {name: Shape() for name in self._types}
         self._unseen = set(self._types)
         sizes, suspects = self._survey()
-        folders = map(self._folders, range(len(self._paths))) if self._unseen else ()
+        folders = self._all_folders() if self._unseen else ()
         for name in self._unseen.intersection(chain(*folders)):
             del self._shapes[name]  # its folders give it
         kinds = {n: self._stored(s.kind(n, rule), n) for n, s in self._shapes.items()}

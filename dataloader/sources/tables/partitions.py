@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from dataloader.sources.files import Paths, is_url, parts_of
+from dataloader.sources.files import Paths, as_list, is_url, parts_of
 from dataloader.sources.tables.columns import arrow
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -15,7 +15,7 @@ NULL = "__HIVE_DEFAULT_PARTITION__"
 def depth_of(root: Paths) -> int:
     """How many folders all of `root` spells out. Only those below them are partitions."""
     fixed = []
-    for each in [root] if isinstance(root, str | os.PathLike) else root:
+    for each in as_list(root):
         given = os.fspath(each)
         path = given if is_url(given) else os.path.abspath(os.path.expanduser(given))
         text = "/".join(parts_of(path))

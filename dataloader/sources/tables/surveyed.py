@@ -62,7 +62,7 @@ class TextTable(Table):
 
     def _settle(self, found: Any, sizes: list[int], suspects: Sequence[Collection[str]]) -> None:
         """Spark leaves a column out of the files that it partitions by it. It can be put back."""
-        folders = [self._folders(file) for file in range(len(self._paths))]
+        folders = self._all_folders()
         for key in dict.fromkeys(key for key in chain(*folders) if key not in found.names):
             if key in (*self._types, *(self._wanted or ())):
                 values = self._add_key(key, [each.get(key) for each in folders])

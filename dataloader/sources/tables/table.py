@@ -73,7 +73,11 @@ class Table(PackedStream):
         return self._storage.file(os.fsdecode(self._paths[number]), pinned=True)
 
     def _folders(self, file: int) -> dict[str, str | None]:
+        """The partition keys and values that the `key=value` folders above a file give it."""
         return partitions.keys_of(os.fsdecode(self._paths[file]), self._depth)
+
+    def _all_folders(self) -> list[dict[str, str | None]]:
+        return [self._folders(file) for file in range(len(self._paths))]
 
     def _add_key(self, key: str, values: list[str | None]) -> Any:
         """Make a column of a partition key, given its value for each file. Returns those, typed."""
