@@ -80,7 +80,8 @@ def _fingerprint(parts: list[str]) -> str:
 
 class Concat(Combined):
     def __init__(self, sources: list[Source]) -> None:
-        super().__init__(sources)
+        order = FileOrder.joined((source.dataset for source in sources), ranked=True)
+        super().__init__(sources, order)
         self._starts = offsets_of(np.array([source.size for source in sources]))
 
     def size(self) -> int:

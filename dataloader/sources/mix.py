@@ -2,13 +2,19 @@
 
 A mix of random datasets is one endless sequence, of which each epoch is the next `size` positions.
 A repeating pattern gives each position its source, and that source's count of earlier turns gives
-the sample. A mix with a stream in it is read by `plan/stream/mixing.py`.
+the sample. With the weights 2 and 1, and 3 samples in a:
+
+    position        0  1  2  3  4  5  6
+    source          a  b  a  a  b  a  a
+    earlier turns   0  0  1  2  1  3  4
+    sample of a     0     1  2     0  1     the turn modulo its size, or with `shuffle`, permuted
+
+A mix with a stream in it is read by `plan/stream/mixing.py`.
 """
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from inspect import getattr_static
 from itertools import pairwise
 from typing import Any
@@ -27,6 +33,7 @@ from dataloader.data.weights import Schedule, Weights
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import checked
+from dataloader.sources.views import small_permutation
 
 log = logging.getLogger("dataloader")
 
@@ -136,10 +143,9 @@ class Source:
 class Combined(RandomDataset):
     """Several random datasets as one."""
 
-    def __init__(self, sources: list[Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: list[Source], file_order: FileOrder) -> None:
+        self._sources, self._file_order = sources, file_order
         self._corrections = [why for source in sources for why in corrections_of(source.dataset)]
-        self._file_order = FileOrder.joined((source.dataset for source in sources), ranked=True)
 
     def open(self) -> None:
         for source in self._sources:
@@ -167,18 +173,18 @@ class Mix(Combined):
         shuffle: bool,
         source_field: str | None,
     ) -> None:
-        super().__init__(sources)
+        turns = [count for count in schedule.pattern(0).turns if count]
+        # Sources that join later may be added on a resume, so a state does not depend on them.
+        super().__init__(sources, FileOrder.joined(each.dataset for each in sources[: len(turns)]))
         self.schedule, self._shuffle, self._source_field = schedule, shuffle, source_field
-        self._turns = [turns for turns in schedule.pattern(0).turns if turns]
-        # Those that join later may be added on a resume.
-        self._file_order = FileOrder.joined(each.dataset for each in sources[: len(self._turns)])
+        self._turns = turns  # of each source that it starts with, in one period of the pattern
         self._size = size or max(map(self._used_up, range(len(self._turns))))
         self._before = np.zeros((len(schedule.starts), len(sources)), np.int64)  # turns, by step
         for step, (start, stop) in enumerate(pairwise(schedule.starts)):
-            turns, owners, _ = schedule.pattern(step)
+            per_period, owners, _ = schedule.pattern(step)
             periods, rest = divmod(stop - start, len(owners))
-            taken = periods * np.array(turns) + np.bincount(owners[:rest], minlength=len(turns))
-            self._before[step + 1] = self._before[step] + taken
+            in_rest = np.bincount(owners[:rest], minlength=len(per_period))
+            self._before[step + 1] = self._before[step] + periods * np.array(per_period) + in_rest
 
     def _used_up(self, number: int) -> int:
         """The positions in which a source's share, and also its actual turns, reach its size."""
@@ -241,10 +247,7 @@ def _shuffled(key: context.Key, size: int, turns: Indices) -> Indices:
     for first, count in zip([0, *breaks], np.diff([0, *breaks, len(turns)]), strict=True):
         which, start = (*key, int(passes[first])), int(places[first])
         if size <= SORTED_UP_TO:  # any part of these costs as much as the whole
-            runs.append(_whole(which, size)[start : start + count])
+            runs.append(small_permutation(which, size)[start : start + count])
         else:
             runs.append(permute(which, size, start, start + count))
     return np.concatenate(runs)
-
-
-_whole = lru_cache(maxsize=64)(permute)

@@ -54,11 +54,12 @@ class Permuted:
 
     def __call__(self, indices: Indices) -> Indices:
         if self.size <= SORTED_UP_TO:
-            return _whole(self.key, self.size).take(indices + self.start)
+            return small_permutation(self.key, self.size).take(indices + self.start)
         return permute_at(self.key, self.size, indices + self.start)
 
 
-_whole = lru_cache(maxsize=64)(permute)
+# A permutation of up to `SORTED_UP_TO` numbers is worked out whole, so it is worth keeping.
+small_permutation = lru_cache(maxsize=128)(permute)
 
 
 class Streamed(Adapter, StreamDataset):
