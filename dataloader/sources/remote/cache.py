@@ -19,10 +19,10 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from dataloader.data.context import listener, notify
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError
 
@@ -50,6 +50,7 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
         self._root = Path(folder).expanduser().absolute() / f"dataloader-v{VERSION}"
         self._limit, self._made, self._full_until = limit, time.time(), 0.0
+        self._warnings: tuple[str, ...] = ()  # those given so far, which workers' copies know too
         try:
             self._root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -68,6 +69,16 @@ class Cache:
             parts.append(data or self._fill_gap(folder, start, gap_end, origin))
             start += len(parts[-1])
         return b"".join(parts)
+
+    def warn_once(self, text: str) -> None:
+        """A worker sends it to the trainer, which logs it once for all of them."""
+        if text in self._warnings:
+            return
+        self._warnings += (text,)
+        if listener.get(None):
+            notify("advice", text)
+        else:
+            log.warning("%s", printable(text))
 
     def _fill_gap(self, folder: Path, start: int, stop: int, origin: Downloader) -> bytes:
         """One process fetches a range, while others wait for it and then find it stored.
@@ -114,7 +125,7 @@ class Cache:
             self._complain(error)
 
     def _complain(self, error: OSError) -> None:
-        warn_once(
+        self.warn_once(
             f"the cache {self._root.parent} cannot keep all that is read, so some is downloaded "
             f"again: {error.strerror}"
         )
@@ -231,8 +242,3 @@ def _locked(file: Any) -> Iterator[None]:
         yield
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough, if a forked child has the file
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning("%s", printable(text))

@@ -22,7 +22,7 @@ from uuid import UUID, uuid5
 
 from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.remote.cache import Cache, warn_once
+from dataloader.sources.remote.cache import Cache
 from dataloader.sources.remote.scratch import Scratch
 from dataloader.sources.remote.systems import Location
 from dataloader.sources.remote.web import Stat
@@ -58,11 +58,11 @@ class Object:
         # a time in whole seconds, so a later dataset could otherwise get a rewritten file's past.
         self._private_key = uuid5(dataset, self._cache_key).hex
         if cache and not self._cache:
-            warn_once(
+            cache.warn_once(
                 f"{redacted(origin.host)} gives no size for its files, so they are not cached"
             )
         elif cache and not self.stat.version:
-            warn_once(
+            cache.warn_once(
                 f"{redacted(origin.host)} gives no ETag or time for its files, so the cache "
                 "notices only a change of size. Delete the cache when you change them"
             )

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dataloader.sources.remote.cache import Cache, Downloader, warn_once
+from dataloader.sources.remote.cache import Cache, Downloader
 
 LIMIT = 1 << 30  # bytes; a container may be evicted for filling its /tmp
 # Of one file. A range that is not exactly one piece is looked for in a listing of them all, and
@@ -44,7 +44,7 @@ class Scratch(Cache):
 
     def _complain(self, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):  # as on another host
-            warn_once(
+            self.warn_once(
                 "some files are downloaded more than once, which cache= would save. The temporary "
                 f"folder cannot keep them: {error.strerror}"
             )
