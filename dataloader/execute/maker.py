@@ -172,6 +172,7 @@ class PipelineMaker(Maker):
         return count
 
     def prefetch(self, scans: Iterable[Scan], jobs: int = 1) -> None:
+        listener.set(self._listener)
         self._readers.prefetch(scans, jobs)
         self.note("", None)
 

@@ -14,7 +14,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Hive, WebDataset
-from dataloader.sources.remote import cache, objects, scratch
+from dataloader.sources.remote import objects, scratch
 from dataloader.sources.storage import Storage
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_tables import write
@@ -27,7 +27,6 @@ COUNT = 20_000
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(scratch, "temporary_folder", lambda: str(tmp_path / "scratch"))
-    cache.warn_once.cache_clear()
     return tmp_path / "scratch"
 
 
