@@ -11,6 +11,7 @@ from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
 from dataloader.sources.files import Paths, as_list, is_url, name_of, parts_of, suffix_of
 from dataloader.sources.remote.systems import Location
+from dataloader.sources.remote.web import NAME_FILES
 
 log = logging.getLogger("dataloader")
 MAX_CHECKED = 64  # of more URLs than this, only the first and last are looked up in advance
@@ -58,11 +59,7 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
         names = sorted(name for name, below in found.items() if not _is_hidden(below))
         spelled = set(_WORKING.findall(f"{os.path.abspath(pattern)}/"))
         if not (finished := {name for name in names if spelled >= {*_WORKING.findall(name)}}):
-            where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
-            advice = "check the path"
-            if pattern.startswith("http") and "*" in pattern:
-                advice += ". Few web servers list their files; name them with braces, as {00..99}"
-            raise ConfigError(f"no file matches {redacted(pattern)!r}{where}; {advice}")
+            raise _no_match(pattern)
         # If none looks like data, the reader is the one to say what is wrong with them.
         kept = {name for name in finished if _is_data(name, suffixes)} or finished
         if doubt := _doubt(kept, found.values()):
@@ -78,6 +75,16 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     result.passed_over = [name for names in others for name in names]
     _tell(result.passed_over, suffixes)
     return result
+
+
+def _no_match(pattern: str) -> ConfigError:
+    where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
+    advice = "check the path"
+    if pattern.startswith("http") and "*" in pattern:
+        advice += ". Few web servers list their files; name them with braces, as {00..99}"
+    elif pattern.startswith("http") and "." not in name_of(pattern):  # so it may be a folder
+        advice += f". {NAME_FILES}"
+    return ConfigError(f"no file matches {redacted(pattern)!r}{where}; {advice}")
 
 
 def _doubt(data: Collection[str], inside: Iterable[str]) -> str:

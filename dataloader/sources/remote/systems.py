@@ -139,7 +139,7 @@ class Location:
             )
         if isinstance(error, FileNotFoundError) or _status(error) == 404:
             return FileNotFoundError(f"{self.label} does not exist")
-        if isinstance(error, ConfigError):  # a missing extra
+        if isinstance(error, ConfigError):  # one of ours, such as for a missing extra
             return error
         if is_mistake:
             return ConfigError(f"cannot open {self.label}: {text}")

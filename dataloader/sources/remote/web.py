@@ -5,9 +5,13 @@ from collections.abc import Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
-from dataloader.errors import require
+from dataloader.errors import ConfigError, redacted, require
 
 IN_MEMORY = 16 << 20  # bytes of an answer; a longer one goes to a temporary file
+NAME_FILES = (
+    "Over HTTP, name a folder's files with braces, as in data/{00..99}.tar, or if the server lists "
+    "them, with a pattern, as in data/*.tar"
+)
 
 
 class Stat(NamedTuple):
@@ -24,6 +28,7 @@ class Answer(NamedTuple):
 def stat(system: Any, url: str) -> Stat:
     async def ask() -> Stat:
         async with await _send(system, "HEAD", url) as response:
+            _refuse_folder(url, response)
             if response.ok and response.content_length is not None:
                 return _stat_of(response.headers)
         # A URL that is signed for GET is refused for HEAD.
@@ -31,6 +36,7 @@ def stat(system: Any, url: str) -> Stat:
             if response.status == 416:
                 return Stat(0, "")
             response.raise_for_status()
+            _refuse_folder(url, response)
             return _stat_of(response.headers)
 
     found: Stat = require("fsspec.asyn", "cloud").sync(system.loop, ask)
@@ -65,6 +71,12 @@ async def _send(system: Any, method: str, url: str, **headers: str) -> Any:
     options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
     session = await system.set_session()
     return await session.request(method, system.encode_url(url), **options)
+
+
+def _refuse_folder(url: str, response: Any) -> None:
+    """A server answers for a folder with a page of links, after redirecting `data` to `data/`."""
+    if response.ok and response.url.path.endswith("/") and response.content_type == "text/html":
+        raise ConfigError(f"{redacted(url)} is a folder's web page, and not a file. {NAME_FILES}")
 
 
 def _stat_of(headers: Mapping[str, str]) -> Stat:
