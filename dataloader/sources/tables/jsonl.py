@@ -124,6 +124,9 @@ class JSONL(TextTable):
         folders = self._all_folders() if self._unseen else ()
         for name in self._unseen.intersection(chain(*folders)):
             del self._shapes[name]  # its folders give it
+            if name in rule.marshalled:  # "json" takes values as written, and a folder's are text
+                del rule.marshalled[name]
+                self._types[name] = pa.string()
         kinds = {n: self._stored(s.kind(n, rule), n) for n, s in self._shapes.items()}
         rule.fill = {
             n: marshal.dumps(v) if n in rule.marshalled else v for n, v in rule.fill.items()
