@@ -77,6 +77,15 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     return result
 
 
+def local_matches(pattern: str) -> list[str]:
+    """All that a path or pattern stands for on this host. Unlike for `find`, it may be nothing."""
+    return [] if is_url(pattern) else [p for each in _patterns(pattern) for p in _glob(each)]
+
+
+def _glob(pattern: str) -> list[str]:
+    return [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+
+
 def _no_match(pattern: str) -> ConfigError:
     where = "" if is_url(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
     advice = "check the path"
@@ -153,7 +162,7 @@ def _is_data(path: str, suffixes: Collection[str]) -> bool:
 
 def _local(pattern: str) -> Iterator[tuple[str, str]]:
     """Each file, and its path below a matching folder. A hidden folder counts as one file."""
-    for hit in [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True):
+    for hit in _glob(pattern):
         if not os.path.isdir(root := os.path.abspath(hit)):
             yield root, ""
             continue

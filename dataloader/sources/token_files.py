@@ -1,6 +1,7 @@
 """Where the tokens are in a file, as the tool that wrote it states it."""
 
 import csv
+import glob
 import gzip
 import logging
 import mmap
@@ -17,6 +18,7 @@ import numpy as np
 from dataloader.data.batch import Array, Indices
 from dataloader.errors import ConfigError
 from dataloader.sources.files import Paths, as_list
+from dataloader.sources.listing import local_matches
 from dataloader.sources.mapped import Mapped
 
 log = logging.getLogger("dataloader")
@@ -46,18 +48,21 @@ def find(paths: Paths) -> Mapped:
     """The files of tokens. Megatron names one by its prefix or its `.idx` too."""
     given = [_bin_of_prefix(each) for each in as_list(paths)]
     files = Mapped(given, (".bin", ".npy"), lambda path: not _BESIDE.search(path))
-    known = set(files.paths)
-    for index in (path for path in (*files.paths, *files.passed_over) if path.endswith(".idx")):
-        tokens = index.removesuffix(".idx") + ".bin"
-        if not os.path.exists(tokens) and read_index(tokens):
-            raise ConfigError(f"{tokens!r} is missing, but its .idx is there. Copy it again")
-    if not any(path.endswith(".idx") for path in known):
+    if lost := _lost_bins([*files.paths, *files.passed_over]):
+        raise ConfigError(f"{lost[0]!r} is missing, but its .idx is there. Copy it again")
+    for pattern in map(os.fspath, given):
+        # Only a warning, since `*.bin` is how one reads a corpus that has been copied in part.
+        is_wild = pattern.endswith(".bin") and glob.has_magic(pattern)
+        if is_wild and (lost := _lost_bins(local_matches(pattern.removesuffix(".bin") + ".idx"))):
+            log.warning("%r is missing, so it is not read, but its .idx is there", min(lost))
+    if not any(path.endswith(".idx") for path in files.paths):
         return files
     # An index that is listed with its `.bin` must not make that count twice.
+    known = set(files.paths)
     bins = [
-        path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path
+        _bin_of_index(path) if path.endswith(".idx") else path
         for path in files.paths
-        if not (path.endswith(".idx") and path.removesuffix(".idx") + ".bin" in known)
+        if not (path.endswith(".idx") and _bin_of_index(path) in known)
     ]
     found = Mapped(bins)
     found.passed_over = [*files.passed_over, *sorted(known - set(bins))]
@@ -78,10 +83,20 @@ def refuse_lost_indexes(paths: list[str], layouts: list[Layout]) -> None:
 
 
 def _bin_of_prefix(path: Any) -> Any:
-    if not isinstance(path, str | os.PathLike):
+    """`a_document` stands for `a_document.bin`, and `*_document` for `*_document.bin`."""
+    if not isinstance(path, str | os.PathLike) or local_matches(prefix := os.fspath(path)):
         return path
-    full = os.path.expanduser(path)
-    return f"{full}.bin" if not os.path.exists(full) and os.path.isfile(f"{full}.bin") else path
+    return f"{prefix}.bin" if local_matches(f"{prefix}.bin") else path
+
+
+def _bin_of_index(index: str) -> str:
+    return index.removesuffix(".idx") + ".bin"
+
+
+def _lost_bins(paths: list[str]) -> list[str]:
+    """The missing files that Megatron's indexes among `paths` describe."""
+    bins = (_bin_of_index(path) for path in paths if path.endswith(".idx"))
+    return [path for path in bins if not os.path.exists(path) and read_index(path)]
 
 
 class Layouts:
