@@ -12,13 +12,20 @@ from dataloader.sources.tables.columns import arrow, leaves
 BLOCK_BYTES = 4 << 20  # decoded at a time
 BLOCK_ROWS = 1 << 16
 TAIL = 4096  # bytes, which hold the whole of a small footer
-REPEATED, CHEAP = 32, 0.02  # stored bytes for each value; a share of all that a pass reads
+REPEATED = 32  # a column with fewer stored bytes for each value may hold long values that repeat
+CHEAP = 0.02  # so much of all that a pass downloads may be read again, to learn a column's size
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}  # bytes, decoded
+# The numbers of protobuf fields in ORC's specification.
+_FOOTER = 2  # in a file's tail
+_STRIPES, _STATISTICS = 3, 7  # in its footer
+_EXTENT, _ROWS = (1, 2, 3, 4), 5  # in a stripe: its offset, and the lengths of its three parts
+_HAS_NULL = 10  # in a column's statistics
 
 
 class Format:
     schema: Any
     footer = b""  # what saves a request when the file is opened again
+    is_reusable = False  # it keeps nothing open, and threads may share it
 
     def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
         """Each group's row count, and those of `names`, at least, that may have nulls."""
@@ -60,8 +67,7 @@ def _source(file: File, spans: Spans = ()) -> Any:
 
 
 class Parquet(Format):
-    """It keeps nothing open, and threads may share it."""
-
+    is_reusable = True
     _metadata: Any = None
 
     def __init__(self, file: File, footer: bytes) -> None:
@@ -128,34 +134,39 @@ def _span(chunk: Any) -> tuple[int, int]:
 
 
 class ORC(Format):
-    """pyarrow hands over the file's tail, but not the counts in it. Numbers are orc_proto's."""
+    """pyarrow hands over the file's tail, but not the counts in it, so that is parsed here."""
+
+    is_reusable = True
 
     def __init__(self, file: File) -> None:
-        self._source = _source(file)
-        self._file = arrow("orc").ORCFile(self._source)
-        self.schema = self._file.schema
-
-    def _footer(self) -> dict[int, list[Any]]:
-        return _message(_message(self._file.reader.serialized_file_tail())[2][0])
+        self._file = file
+        with _source(file) as source:
+            reader = arrow("orc").ORCFile(source)
+            self.schema, tail = reader.schema, reader.reader.serialized_file_tail()
+        footer = _message(_message(tail)[_FOOTER][0])
+        self._stripes: list[bytes] = footer.get(_STRIPES, [])
+        self._statistics: list[bytes] = footer.get(_STATISTICS, [])
 
     def groups(self, names: list[str]) -> Iterator[tuple[int, set[str]]]:
-        footer = self._footer()
-        has_null = [_message(stats).get(10, [1])[0] for stats in footer.get(7, [])]
+        has_null = [_message(each).get(_HAS_NULL, [1])[0] for each in self._statistics]
         suspects, at = set(), 1
         for field in self.schema:
             start, at = at, at + _nodes(field.type)
             if any(has_null[start:at]) or at > len(has_null):
                 suspects.add(field.name)
-        for stripe in footer.get(3, []):
-            yield _message(stripe)[5][0], suspects
+        for stripe in self._stripes:
+            yield _message(stripe)[_ROWS][0], suspects
 
     def read(self, group: int, names: list[str]) -> Iterator[Any]:
-        if isinstance(self._source, Download) and len(names) == len(self.schema):
-            # pyarrow would ask for 128 kB at a time. Only it knows where single columns lie.
-            stripe = _message(self._footer()[3][group])
-            start, index, data, footer = (stripe.get(number, [0])[0] for number in (1, 2, 3, 4))
-            self._source.expect([(start + index, start + index + data + footer)])
-        yield self._file.read_stripe(group, names or self.schema.names[:1])
+        with _source(self._file) as source:
+            reader = arrow("orc").ORCFile(source)
+            if self._file.is_remote and len(names) == len(self.schema):
+                # pyarrow would ask for 128 kB at a time. Only it knows where single columns lie.
+                stripe = _message(self._stripes[group])
+                start, index, data, footer = (stripe.get(each, [0])[0] for each in _EXTENT)
+                source.expect([(start + index, start + index + data + footer)])
+            rows = reader.read_stripe(group, names or self.schema.names[:1])
+        yield rows
 
 
 def _nodes(kind: Any) -> int:

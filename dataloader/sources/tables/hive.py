@@ -166,7 +166,8 @@ class Hive(Table):
         if kept := _kept(self._storage, file):
             return kept[0]
         reader = formats.opened(self._file(file), *self._footers[file : file + 1])
-        kept += [reader] * bool(reader.footer)
+        if reader.is_reusable:
+            kept.append(reader)
         return reader
 
     def _row_bytes(self, shard: int) -> int:
@@ -203,7 +204,7 @@ class Hive(Table):
 
 @lru_cache(maxsize=32)
 def _kept(dataset: Storage, file: int) -> list[formats.Format]:
-    """Room for a file with its footer parsed, which takes longer the more row groups it has."""
+    """A slot for a file's reader, so that its footer is not parsed again for each row group."""
     return []
 
 
