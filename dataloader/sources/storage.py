@@ -15,7 +15,7 @@ from dataloader.sources.files import File, Paths, is_url
 from dataloader.sources.listing import Found
 from dataloader.sources.remote.cache import Cache
 from dataloader.sources.remote.objects import Object
-from dataloader.sources.remote.scratch import Scratch, temporary_folder
+from dataloader.sources.remote.scratch import Scratch, is_of_use, temporary_folder
 from dataloader.sources.remote.web import Stat
 
 # fsspec's caches are not safe for several processes, so ours stands in for them.
@@ -56,7 +56,8 @@ class Storage:
         if self._limit and not self._cache:
             raise ConfigError("cache_limit= needs cache=, the folder in which to keep downloads")
         self._protocols |= {path.partition("://")[0] for path in found if is_url(path)}
-        if self._protocols and not (self._cache or self._scratch or self._spares_disk):
+        is_settled = self._cache or self._scratch or self._spares_disk
+        if self._protocols and not is_settled and is_of_use(found):
             with suppress(OSError):  # without a temporary folder, there are only more downloads
                 self._scratch = Scratch()
         return found

@@ -6,10 +6,11 @@ be fetched whole, of which each worker may want a part. Other hosts have no such
 
 import atexit
 import os
+import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ MOST_PIECES = 1024
 # After the renaming, no late worker can add a file.
 _REMOVER = """trap '' HUP INT TERM; exec 3<&0
 (read line <&3; mv -- "$0" "$0.old"; rm -rf -- "$0.old") &"""
+_MAY_COME_WHOLE = re.compile(r"(https?|zip|tar|libarchive)://|.*::")  # or a chain, into an archive
 _builds: set[object] = set()  # a token for each `keeping` that is under way in this process
 
 
@@ -48,6 +50,11 @@ class Scratch(Cache):
                 "some files are downloaded more than once, which cache= would save. The temporary "
                 f"folder cannot keep them: {error.strerror}"
             )
+
+
+def is_of_use(urls: Iterable[str]) -> bool:
+    """Whether a reader that is being built could keep anything. Tars on S3, for one, never do."""
+    return bool(_builds) or any(map(_MAY_COME_WHOLE.match, urls))
 
 
 @contextmanager

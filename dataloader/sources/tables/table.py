@@ -34,6 +34,7 @@ class Table(PackedStream):
 
     rowwise = True
 
+    @scratch.keeping()
     def __init__(
         self,
         root: Paths,
