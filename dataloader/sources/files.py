@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, BinaryIO, TypeAlias
 from urllib.parse import unquote
 
@@ -32,6 +31,7 @@ class File:
 
     def __init__(self, path: str, connect: Callable[[], Object] | None = None) -> None:
         self.path, self._connect, self.is_remote = path, connect, connect is not None
+        self._object: Object | None = None
         self.label = redacted(path) if connect else path
         self.name, self.suffix = name_of(path), suffix_of(path)
         self.codec = CODECS.get(os.path.splitext(self.name)[1].lower())
@@ -42,11 +42,14 @@ class File:
     def __repr__(self) -> str:
         return repr(self.label)
 
-    @cached_property
+    @property
     def object(self) -> Object:
         """What is behind its URL. That is looked up once, so all reads are of one version."""
-        assert self._connect
-        return self._connect()
+        # Python 3.11's `cached_property` has one lock for all files, so requests would take turns.
+        if self._object is None:
+            assert self._connect
+            self._object = self._connect()
+        return self._object
 
     def size(self) -> int:
         return self.object.size if self.is_remote else os.path.getsize(self.path)
