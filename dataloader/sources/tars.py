@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from dataloader.data.batch import Fields
@@ -18,6 +19,7 @@ END = "end"  # the place after a shard's last sample
 BLOCK = tarfile.BLOCKSIZE
 METADATA = re.compile(r"__[^/]*__($|/)")  # what the webdataset library skips
 _HEADER = re.compile(rb"([0-7]{11}).{21}(.).{100}ustar", re.S)  # from a header's size to its magic
+_FIRST_MEMBERS, _LAST_BYTES = 4, 1 << 20  # where `metadata_at_ends` looks
 _PACKING = 16  # a compressed byte is taken to cost as much as so many plain ones
 
 
@@ -107,6 +109,16 @@ class Archive:
                 self.packed = True
                 pass_over(plain, place[0] if place else 0)
                 yield plain
+
+    def metadata_at_ends(self) -> str | None:
+        """A member near its start or end that is metadata, and is named as a sample's would be."""
+        with suppress(Exception):  # reading will say what is wrong
+            first = islice(self.members(None, seeks=True), _FIRST_MEMBERS)
+            paths = [member.name for member, _, _ in first if member.isfile()]
+            for path in filter(METADATA.match, paths + self.last_paths(_LAST_BYTES)):
+                if (name := name_of(path)) and name.extension:
+                    return path
+        return None
 
     def last_paths(self, nbytes: int) -> list[str]:
         """The files in the archive's last `nbytes`. A compressed one shows all, if small, or none.

@@ -5,10 +5,8 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 import msgpack
@@ -19,9 +17,9 @@ from dataloader.sources.files import Paths
 from dataloader.sources.sized import SizedFiles, Sizes
 from dataloader.sources.storage import Storage
 from dataloader.sources.tar_order import InOrder
-from dataloader.sources.tars import END, KEY, METADATA, Archive, name_of
+from dataloader.sources.tars import END, KEY, Archive
 
-CHECKED_SHARDS, CHECKED_BYTES = 8, 1 << 20  # where metadata is looked for in advance
+CHECKED_SHARDS = 8  # in which metadata is looked for in advance
 Decoders = dict[str, Callable[[bytes], Any]]
 DECODERS: Decoders = {
     "cls": int,
@@ -75,17 +73,13 @@ class WebDataset(SizedFiles):
 
     @property
     def _corrections(self) -> list[str]:
-        """Only the ends of a few local shards are looked at, since every loader asks for this."""
+        """A state of version 1 counted a shard's metadata as samples, so it no longer fits.
+
+        Every loader asks for this, so only a few shards are looked at, and none that is remote.
+        """
         for file in map(self._file, range(min(self.shards, CHECKED_SHARDS))):
-            if file.is_remote:
-                continue
-            archive = Archive(file)
-            with suppress(Exception):  # reading will say what is wrong
-                first = islice(archive.members(None, seeks=True), 4)
-                paths = [member.name for member, _, _ in first if member.isfile()]
-                for path in filter(METADATA.match, paths + archive.last_paths(CHECKED_BYTES)):
-                    if (name := name_of(path)) and name.extension:
-                        return [f"it took {path!r} in {file!r} for a sample"]
+            if not file.is_remote and (path := Archive(file).metadata_at_ends()):
+                return [f"it took {path!r} in {file!r} for a sample"]
         return []
 
 
