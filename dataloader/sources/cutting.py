@@ -73,7 +73,10 @@ def take(pipeline: Pipeline, count: int) -> Pipeline:
 
 
 def _inputs_for(pipeline: Pipeline, count: int) -> tuple[int, list[Any]]:
-    """How many inputs give at most `count` samples, and the next one's samples that complete it."""
+    """How many inputs give at most `count` samples, and the next one's samples that complete it.
+
+    If a `flat_map` makes 3 samples of each input, 7 samples are 2 inputs and 1 sample of the third.
+    """
     if not getattr(pipeline.source, "repeatable", True):
         raise ConfigError("a live source is read once; put .take() before .filter() or .flat_map()")
     with Scope((b"take", 0, 0)) as scope:
@@ -161,7 +164,7 @@ def _part(source: Any, seed: int, low: Fraction, high: Fraction) -> Any:
     # With the depth, a part's own split is independent of the one that made it.
     key, identity = (b"split", seed, _depth(source)), f"split({low} to {high}, seed={seed})"
     if not isinstance(source, RandomDataset):
-        return parts.share_of(parts.within_size(source), key, low, high, identity)
+        return parts.hashed_between(parts.within_size(source), key, low, high, identity)
     size = _size(source)
     start, stop = round(low * size), round(high * size)
     return Selected(source, stop - start, Permuted(key, size, start), f"{identity} of {size}")

@@ -1,12 +1,24 @@
 """Parts of a stream. Each reads its stream undecoded, and passes on the records that it keeps.
 
-Whether a record is kept depends on a number that it has however the stream is read:
+| Verb | Stream | Class |
+|---|---|---|
+| `take` or `split` | A table | `TablePart` |
+| `split` | Lines of text | `LinePart` |
+| `take` | Any other, if its shards' sizes are unknown | `Head` |
+| `take` or `split` | Any other | `Numbered` |
+
+`split` hashes a number that each record has however the stream is read. Each part keeps one range
+of the hashes, so for `.split([0.8, 0.2])`:
+
+    record's number     0      1      2      3      4
+    its hash, of 1      0.31   0.93   0.07   0.66   0.85
+    kept by             first  second first  first  second
 
 | In | A record's number is |
 |---|---|
 | A table | Its row in the whole table |
-| Lines, which strata enter in the middle of a file | Its byte offset and a checksum of its bytes |
-| Any other stream | Its shard, and its place in that |
+| Lines, which a shuffle enters in the middle of a file | Its byte offset and its bytes' checksum |
+| Any other stream | Its shard, and its position in that |
 
 Users' splits depend on these numbers and on the hash, so neither may ever change.
 """
@@ -46,14 +58,14 @@ from dataloader.plan.stream.defaults import stream_sizes
 from dataloader.sources.tables.rearranged import TableStrata
 
 HASH_BITS = 53
-SHARD_BITS = 40  # of a record's number, for its place in its shard
+SHARD_BITS = 40  # of a record's number, for its position in its shard
 HASHED = 8192  # numbers at a time; so many stay in the CPU's cache
 READ = 32  # the most records that are read at once in order to keep fewer
 _NONE = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Share:
+class HashRange:
     """Keeps the records whose numbers hash to between `low` and `high`."""
 
     key: context.Key
@@ -86,7 +98,11 @@ class _Part(View, Relay):
 
 
 class Numbered(_Part):
-    """The records that `share` keeps, or all, among the first `limits[shard]` of each shard.
+    """The records that `hashes` keeps, or all, among the first `limits[shard]` of each shard.
+
+    Positions are hashed ahead, thousands at a time. Say that it stands at position 2, keeps 4, 5,
+    7 and 9, and is asked for 3 records. If the stream can skip, it skips 2, reads 4 to 7, and drops
+    6. Otherwise it reads 2 to 7. Either way, it then stands at 8.
 
     It never reads beyond the last record that it gives, so its state is a count and its reader's.
     """
@@ -94,14 +110,14 @@ class Numbered(_Part):
     _most_read = READ
 
     def __init__(
-        self, inner: Any, identity: str, limits: Indices | None, share: Share | None
+        self, inner: Any, identity: str, limits: Indices | None, hashes: HashRange | None
     ) -> None:
         super().__init__(inner, identity)
-        self._limits, self._share, self._sizes = limits, share, limits
+        self._limits, self._hashes, self._sizes = limits, hashes, limits
         self._skips = limits is not None and can_skip(inner)
         if limits is not None:
             self.shards = len(limits)
-            if share:
+            if hashes:
                 counts = (sum(map(len, self._all_kept(shard))) for shard in range(self.shards))
                 self._sizes = np.fromiter(counts, np.int64)
 
@@ -109,11 +125,11 @@ class Numbered(_Part):
         return shard << SHARD_BITS
 
     def _kept_among(self, shard: int, start: int, stop: int) -> Indices:
-        if not self._share:
+        if not self._hashes:
             return np.arange(start, stop)
         first = self._first_number(shard)
         numbers = np.arange(first + start, first + stop, dtype=np.uint64)
-        return np.flatnonzero(self._share.keeps(numbers)) + start
+        return np.flatnonzero(self._hashes.keeps(numbers)) + start
 
     def _all_kept(self, shard: int) -> Iterator[Indices]:
         limit = self._limit(shard)
@@ -131,12 +147,12 @@ class Numbered(_Part):
 
     def open(self, shard: int) -> None:
         self._shard, self._stop = shard, self._limit(shard)
-        self._at = self._hashed = 0  # `_kept` has the places of the kept records between these
-        self._kept = _NONE
-        self._watching(partial(self._begin, self.inner, shard))
+        self._at = self._hashed = 0  # the next position to read, and the next to hash
+        self._kept = _NONE  # the positions to keep, of those that were hashed last
+        self._warning_of_shuffle(partial(self._begin, self.inner, shard))
 
-    def _coming(self, count: int) -> tuple[Indices, int]:
-        """The places of up to `count` next records to keep, and how far to go for those."""
+    def _next_kept(self, count: int) -> tuple[Indices, int]:
+        """The positions of up to `count` next records to keep, and the position to read up to."""
         if self._at >= self._hashed:
             self._hashed = min(self._at + max(HASHED, min(count, 8 * HASHED)), self._stop)
             self._kept = self._kept_among(self._shard, self._at, self._hashed)
@@ -148,20 +164,20 @@ class Numbered(_Part):
             return super().skip(count)
         start = self._at
         while count and self._at < self._stop:
-            rows, self._at = self._coming(count)
+            rows, self._at = self._next_kept(count)
             count -= len(rows)
         self._reader.skip(self._at - start)
 
     def next_undecoded(self, count: int, /) -> Samples | None:
         while self._at < self._stop:
-            rows, stop = self._coming(count)
+            rows, stop = self._next_kept(count)
             if self._skips and (gap := (rows.item(0) if len(rows) else stop) - self._at):
                 self._reader.skip(gap)
                 self._at += gap
                 if not len(rows):
                     continue
             asked = min(stop - self._at, max(count, self._most_read))
-            samples = fields.as_samples(self._watching(partial(self._read, asked)))
+            samples = fields.as_samples(self._warning_of_shuffle(partial(self._read, asked)))
             if not (read := fields.count(samples)):
                 if self._limits is not None:
                     raise ValueError(f"it ended after {self._at} samples, short of its size")
@@ -170,15 +186,21 @@ class Numbered(_Part):
             self._at += read
             if len(rows):
                 return samples if len(rows) == read else joining.join([samples], rows)
-        # As for a whole stream, samples beyond a shard_size() must not be lost in silence.
+        self._refuse_more()
+        return None
+
+    def _refuse_more(self) -> None:
+        """As for a whole stream, samples beyond a `shard_size()` must not be lost in silence."""
         promised = self.repeatable and self.inner.shard_size(self._shard) == self._stop
         if promised and fields.count(fields.as_samples(self._read(1))):
             raise ValueError(f"it has more than the {self._stop} samples that shard_size() gave")
-        return None
 
-    def _watching(self, call: Callable[[], Any]) -> Any:
-        """A stream that shuffles itself does so as it opens, or at its first read."""
-        if self._built_in or self.rowwise or not self._share or self._at:
+    def _warning_of_shuffle(self, call: Callable[[], Any]) -> Any:
+        """Make the call, and warn if it draws random numbers at the start of a shard.
+
+        That is when a stream that shuffles itself does so, and its parts would then overlap.
+        """
+        if self._built_in or self.rowwise or not self._hashes or self._at:
             return call()
         before, result = _draws(self.inner), call()
         if before != _draws(self.inner):
@@ -207,11 +229,13 @@ def _draws(stream: Any) -> bytes:
 class TablePart(Numbered, PackedStream):
     """A table in its own right, so that it is shuffled as one."""
 
-    _most_read = HASHED  # what a table gives are views
+    _most_read = HASHED  # reading many rows costs a table little, since it gives views
 
-    def __init__(self, inner: Any, identity: str, limits: Indices, share: Share | None) -> None:
+    def __init__(
+        self, inner: Any, identity: str, limits: Indices, hashes: HashRange | None
+    ) -> None:
         self._starts = offsets_of(limits)
-        super().__init__(inner, identity, limits, share)
+        super().__init__(inner, identity, limits, hashes)
 
     def _first_number(self, shard: int) -> int:
         return int(self._starts[shard])
@@ -235,7 +259,7 @@ class TablePart(Numbered, PackedStream):
 
     def resident(self, nbytes: int) -> Resident:
         rows, kind = None, np.min_scalar_type(self._starts[-1])
-        if self._share:  # a few bytes for each row, beside a table that is in memory itself
+        if self._hashes:  # a few bytes for each row, beside a table that is in memory itself
             kept = (
                 (rows + self._starts[shard]).astype(kind)
                 for shard in range(self.shards)
@@ -259,11 +283,11 @@ class ResidentPart(Resident):
 
 
 class LinePart(_Part):
-    """The lines that `share` keeps. Their files' names and order do not matter."""
+    """The lines that `hashes` keeps. Their files' names and order do not matter."""
 
-    def __init__(self, inner: Any, identity: str, share: Share) -> None:
+    def __init__(self, inner: Any, identity: str, hashes: HashRange) -> None:
         super().__init__(inner, identity)
-        self._share, self._lines = share, inner
+        self._hashes, self._lines = hashes, inner
 
     def in_strata(self, count: int) -> Strata | None:
         strata = self.inner.in_strata(count)
@@ -273,7 +297,7 @@ class LinePart(_Part):
         self._begin(self._lines, shard)
 
     def next_undecoded(self, count: int, /) -> Samples | None:
-        keeps = self._share.keeps
+        keeps = self._hashes.keeps  # of a line's byte offset, `each[1]`, and bytes, `each[-1]`
         while lines := self._read(count):
             if kept := [each for each in lines if keeps(each[1] << 32 | zlib.crc32(each[-1]))]:
                 return kept
@@ -288,7 +312,7 @@ class LinePart(_Part):
 
 class LinePartStrata(LinePart, Strata):
     def __init__(self, inner: LinePart, strata: Strata) -> None:
-        super().__init__(strata, "", inner._share)
+        super().__init__(strata, "", inner._hashes)
         self.inner = inner
 
     def open(self, shard: int) -> None:
@@ -302,7 +326,8 @@ class LinePartStrata(LinePart, Strata):
 class Head(_Part):
     """The first `count` samples of a stream of unknown sizes, as one shard.
 
-    A loader would end all of it at any damage, so it ends up to `max_shards` damaged shards itself.
+    Under `skip_errors`, a loader ends a shard at its damage, which here would end the whole stream.
+    So this passes over the rest of up to `max_shards` damaged shards itself.
     """
 
     def __init__(self, inner: Any, identity: str, count: int, max_shards: int) -> None:
@@ -317,18 +342,18 @@ class Head(_Part):
 
     def open(self, shard: int) -> None:
         self._given = self._damaged = 0
-        self._enter(0)
+        self._open_from(0)
 
-    def _enter(self, shard: int) -> None:
+    def _open_from(self, shard: int) -> None:
         self._shard = shard
         while self._shard < self.inner.shards:
             try:
                 return self._begin(self.inner, self._shard, again=self.inner.shards > 1)
             except Exception as error:
-                self._forgive(error)
+                self._tolerate(error)
                 self._shard += 1
 
-    def _forgive(self, error: Exception) -> None:
+    def _tolerate(self, error: Exception) -> None:
         """Raise, unless the open shard may end at this error."""
         self._damaged += 1
         text = f"shard {self._shard}: {type(error).__name__}: {error}"
@@ -348,12 +373,12 @@ class Head(_Part):
             try:
                 samples = fields.as_samples(self._read(min(count, self._count - self._given)))
             except Exception as error:
-                self._forgive(error)
+                self._tolerate(error)
                 samples = []
             if read := fields.count(samples):
                 self._given += read
                 return samples
-            self._enter(self._shard + 1)
+            self._open_from(self._shard + 1)
         return None
 
     def state_dict(self) -> tuple[int, int, Any]:
@@ -361,7 +386,7 @@ class Head(_Part):
 
     def load_state_dict(self, state: tuple[int, int, Any]) -> None:
         self._given = state[0]
-        self._enter(state[1])
+        self._open_from(state[1])
         if self._shard < self.inner.shards:
             self._reader.load_state_dict(state[2])
 
@@ -373,11 +398,14 @@ def first(stream: Any, count: int, max_shards: int = 0) -> Relay:
         return Head(stream, identity, count, max_shards)
     ends = sizes.cumsum().clip(max=min(count, size))
     limits = np.diff(ends, prepend=0)[: ends.searchsorted(min(count, size)) + 1]
-    return _numbered(stream)(stream, identity, limits, None)
+    return _numbered_class(stream)(stream, identity, limits, None)
 
 
 def within_size(stream: Any) -> Any:
-    """The stream, cut where its `size()` may cut it. A loader's cut would depend on its lanes."""
+    """The stream, cut to its `size()` unless its shards' sizes add up to that.
+
+    A loader would cut it too, but which samples it kept would depend on its number of lanes.
+    """
     size, sizes = stream_sizes(stream)
     if size is None or not stream.shards:
         return stream
@@ -385,14 +413,16 @@ def within_size(stream: Any) -> Any:
     return stream if is_sum else first(stream, size)
 
 
-def share_of(stream: Any, key: context.Key, low: Fraction, high: Fraction, identity: str) -> Relay:
+def hashed_between(
+    stream: Any, key: context.Key, low: Fraction, high: Fraction, identity: str
+) -> Relay:
     """The records that hash to between `low` and `high`, of 1."""
-    share = Share(key, int(low * 2**HASH_BITS), int(high * 2**HASH_BITS))
-    seeks = is_built_in(stream) and type(stream).in_strata is not FileStream.in_strata
-    if seeks and is_encoded(stream):
-        return LinePart(stream, identity, share)
-    return _numbered(stream)(stream, identity, stream_sizes(stream)[1], share)
+    hashes = HashRange(key, int(low * 2**HASH_BITS), int(high * 2**HASH_BITS))
+    has_strata = is_built_in(stream) and type(stream).in_strata is not FileStream.in_strata
+    if has_strata and is_encoded(stream):  # so it is lines of text
+        return LinePart(stream, identity, hashes)
+    return _numbered_class(stream)(stream, identity, stream_sizes(stream)[1], hashes)
 
 
-def _numbered(stream: Any) -> type[Numbered]:
+def _numbered_class(stream: Any) -> type[Numbered]:
     return TablePart if isinstance(stream, PackedStream) and is_built_in(stream) else Numbered
