@@ -42,7 +42,7 @@ class Arrays(RandomDataset):
         return self._size
 
     def next(self, indices: Indices, /) -> Fields:
-        rows = checked(indices, self._size)
+        rows = in_bounds(indices, self._size)
         return {name: _pick(column, rows) for name, column in self.fields.items()}
 
 
@@ -54,7 +54,7 @@ def _pick(column: Array | Chunked, rows: Indices) -> Any:
     return column[rows].tolist() if column.dtype.kind in _LISTED else gather(column, rows)
 
 
-def checked(indices: Indices, size: int) -> Indices:
+def in_bounds(indices: Indices, size: int) -> Indices:
     """`indices` as an array, all of them within `size`."""
     rows = np.asarray(indices, np.int64)
     if len(rows) and rows.view(np.uint64).max() >= size:  # negative ones wrap to huge

@@ -27,7 +27,7 @@ from dataloader.data.streams import (
 )
 from dataloader.errors import ConfigError
 from dataloader.plan.stream.defaults import stream_sizes
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.mix import Combined, Mix, Source, compare_classes, pipeline_of
 from dataloader.sources.parts import within_size
 from dataloader.sources.views import Streamed
@@ -44,7 +44,7 @@ def concat(datasets: Sequence[Any]) -> Dataset:
     """
     if not isinstance(datasets, list | tuple) or not datasets:
         raise ConfigError("concat needs a list of datasets, as in concat([a, b])")
-    pipelines = [_checked(number, pipeline_of(each)) for number, each in enumerate(datasets)]
+    pipelines = [_fit_for_concat(number, pipeline_of(each)) for number, each in enumerate(datasets)]
     named = {f"part {number}": pipeline for number, pipeline in enumerate(pipelines)}
     compare_classes(named)
     if any(map(is_stream, pipelines)):
@@ -60,7 +60,7 @@ def regrouping_verb(pipeline: Pipeline) -> str | None:
     return next(regrouping, "cycle" if pipeline.cycled else None)
 
 
-def _checked(number: int, pipeline: Pipeline) -> Pipeline:
+def _fit_for_concat(number: int, pipeline: Pipeline) -> Pipeline:
     if (verb := regrouping_verb(pipeline)) == "mix":
         raise ConfigError(f"part {number} of a concat cannot be a mix; mix the concat instead")
     settings = {
@@ -91,7 +91,7 @@ class Concat(Combined):
         return _fingerprint([source.fingerprint() for source in self._sources])
 
     def next(self, indices: Indices, /) -> Samples:
-        rows = checked(indices, self.size())
+        rows = in_bounds(indices, self.size())
         owners = self._starts.searchsorted(rows, "right") - 1
         parts = [
             self._sources[number].read(rows[owners == number] - self._starts[number])

@@ -11,7 +11,7 @@ import numpy as np
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.errors import ConfigError
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.mapped import refuse_url
 
 log = logging.getLogger("dataloader")
@@ -104,7 +104,7 @@ class ImageFolder(RandomDataset):
         return len(self._edges) - 1
 
     def next(self, indices: Indices, /) -> Fields:
-        rows = checked(indices, self.size())
+        rows = in_bounds(indices, self.size())
         data = [read_file(self.path(row)) for row in rows.tolist()]
         return {"data": data, "label": np.searchsorted(self._class_ends, rows, side="right")}
 

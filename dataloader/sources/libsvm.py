@@ -11,7 +11,7 @@ from dataloader.data.batch import Fields, Indices
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.errors import ConfigError, whole
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files import Paths
 from dataloader.sources.mapped import Mapped
 
@@ -87,7 +87,7 @@ class LibSVM(RandomDataset):
         return f"{self.features} features from {self._first}"
 
     def next(self, indices: Indices, /) -> Fields:
-        indices = checked(indices, self.size())
+        indices = in_bounds(indices, self.size())
         files = self._edges.searchsorted(indices, "right") - 1
         rows = list(map(self._read, files.tolist(), self._offsets[indices].tolist()))
         data = empty((len(rows), self.features), np.float32)

@@ -32,7 +32,7 @@ from dataloader.data.registry import create
 from dataloader.data.weights import Schedule, Weights
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.views import small_permutation
 
 log = logging.getLogger("dataloader")
@@ -216,7 +216,7 @@ class Mix(Combined):
         return owners, turns
 
     def next(self, indices: Indices, /) -> Samples:
-        rows = checked(indices, self._size)
+        rows = in_bounds(indices, self._size)
         seed, epoch = context.current_pass()
         if (epoch + len(rows) + 1) * self._size >= 2**63:
             raise ConfigError(

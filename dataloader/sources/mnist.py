@@ -19,7 +19,7 @@ from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
 from dataloader.errors import ConfigError, ServiceError
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files import GZIP_MAGIC
 from dataloader.sources.mapped import refuse_url
 
@@ -87,7 +87,7 @@ class MNIST(RandomDataset):
         return f"{zlib.crc32(self.labels.astype(np.uint8).tobytes()):08x}"
 
     def next(self, indices: Indices, /) -> Fields:
-        rows = checked(indices, len(self.labels))
+        rows = in_bounds(indices, len(self.labels))
         data = empty((len(rows), 1, 28, 28), np.float32)
         # Multiplying by 1/255 is not exact: half of the values would be off by one bit.
         np.divide(self.images.take(rows, axis=0), 255, out=data[:, 0], dtype=np.float32)

@@ -16,7 +16,7 @@ from dataloader.data.context import digest, empty
 from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.fields import view
 from dataloader.errors import ConfigError, whole
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.mapped import refuse_url
 
 Shapes = list[tuple[int, ...]]
@@ -89,7 +89,7 @@ class SizedProducer(Produced, RandomDataset):
         return whole(f"{type(self.inner).__name__}.size()", self._size)
 
     def next(self, indices: Indices, /) -> Fields:
-        return self._fill(checked(indices, self.size()).tolist(), stop_at_last=False)[0]
+        return self._fill(in_bounds(indices, self.size()).tolist(), stop_at_last=False)[0]
 
 
 class UnsizedProducer(Produced, StreamDataset):

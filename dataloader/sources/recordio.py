@@ -14,7 +14,7 @@ from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import stack_column
 from dataloader.errors import ConfigError
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files import Paths
 from dataloader.sources.mapped import Mapped
 
@@ -71,7 +71,7 @@ class RecordIO(RandomDataset):
         return len(self._starts)
 
     def next(self, indices: Indices, /) -> Fields:
-        rows = checked(indices, self.size())
+        rows = in_bounds(indices, self.size())
         files = self._edges.searchsorted(rows, "right") - 1
         records = list(map(self._read, files.tolist(), self._starts[rows].tolist()))
         fields: Fields = {"data": [data for data, _ in records]}

@@ -10,7 +10,7 @@ from dataloader.data.dataset import RandomDataset
 from dataloader.data.packing import FIRST, FLAGS, Unfold
 from dataloader.errors import ConfigError, whole
 from dataloader.sources import token_files
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files import Paths
 
 
@@ -84,7 +84,7 @@ class Tokens(RandomDataset):
         return f"windows of {self.length}" + (f" from byte {self._offset}" if self._offset else "")
 
     def next(self, indices: Indices, /) -> Fields:
-        rows = checked(indices, self.size())
+        rows = in_bounds(indices, self.size())
         data, label = (empty((len(rows), self.length), np.int64) for _ in range(2))
         flags = np.zeros((len(rows) * (self._eos is not None), self.length), np.uint8)
         files = self._edges.searchsorted(rows, "right") - 1

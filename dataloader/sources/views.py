@@ -14,7 +14,7 @@ from dataloader.data.context import Key
 from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.stages import is_rowwise
 from dataloader.plan.shuffle import SORTED_UP_TO, permute, permute_at
-from dataloader.sources.arrays import checked
+from dataloader.sources.arrays import in_bounds
 
 
 class Selected(View, RandomDataset):
@@ -40,7 +40,7 @@ class Selected(View, RandomDataset):
         return copies.changed(self, inner=copies.opened(self.inner))
 
     def next(self, indices: Indices, /) -> Any:
-        rows = checked(indices, self._size)
+        rows = in_bounds(indices, self._size)
         return self.inner.next(self._locate(rows) if self._locate else rows)
 
 

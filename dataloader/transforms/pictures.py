@@ -83,7 +83,7 @@ class Picture:
             value = _rgb(self.file, orient, max_pixels)
         elif is_pillow(value) and value.mode != "L":
             value = _as_rgb(value)
-        array = _checked(value)
+        array = _as_pixels(value)
         self.has_channels = array.ndim == 3
         self.pixels = array if self.has_channels else array[:, :, None]
         self.height, self.width, self.channels = self.pixels.shape
@@ -227,7 +227,7 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
         )
 
 
-def _checked(value: Any) -> Array:
+def _as_pixels(value: Any) -> Array:
     array = np.asarray(value)
     is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3))
     if array.dtype != np.uint8 or not is_image or not array.size:

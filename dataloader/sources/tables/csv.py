@@ -19,7 +19,7 @@ from dataloader.sources.tables.cells import Guess, Reading
 from dataloader.sources.tables.columns import arrow
 from dataloader.sources.tables.dialects import Dialect, Doubt, find_delimiter, header_start
 from dataloader.sources.tables.surveyed import Chunk, TextTable, log
-from dataloader.sources.tables.table import blame
+from dataloader.sources.tables.table import errors_at
 
 NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "NaN", "nan", "\\N")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
@@ -85,7 +85,7 @@ class CSV(TextTable):
             raise ConfigError(f"names must be a list of different names, got {names!r}")
         if date_format is not None and "%" not in str(date_format):
             raise ConfigError(f'date_format must be like "%d/%m/%Y", got {date_format!r}')
-        with blame("encoding"):
+        with errors_at("encoding"):
             self._encoding = codecs.lookup(encoding).name
         self._names, self._skip_rows = tuple(names or ()), whole("skip_rows", skip_rows)
         self._nulls = ["", *([nulls] if isinstance(nulls, str) else map(str, nulls))]
@@ -141,7 +141,7 @@ class CSV(TextTable):
             ) from None
         if not chunk.start:
             start = header_start(chunk.data, self._skip_rows, not self._names)
-            with blame(self._line(chunk, start)):
+            with errors_at(self._line(chunk, start)):
                 self._read_header(chunk, start)
         body, nulls = self._body(chunk), set()
         changed = self._dialects[file].delimiter != before.delimiter
@@ -250,7 +250,7 @@ class CSV(TextTable):
     def _cells(self, body: Chunk) -> Any:
         """A table of text, without the rows that are nothing but delimiters."""
         pc, dialect = arrow("compute"), self._dialects[body.file]
-        with blame(self._line(body)):
+        with errors_at(self._line(body)):
             block, row = dialect.cells(body.data)
         if row:
             at = (m.start() for m in dialect.rows(body.data) if m[0].decode() == row.text)

@@ -9,7 +9,7 @@ import msgspec
 
 from dataloader.errors import ConfigError
 from dataloader.sources.tables.columns import arrow, plain
-from dataloader.sources.tables.table import blame
+from dataloader.sources.tables.table import errors_at
 
 Filters = list[list[tuple[str, str, Any]]]  # a row passes if all of any one list holds
 _MANY = (list, tuple, set, frozenset, range)
@@ -60,7 +60,7 @@ def passing(filters: Filters, columns: Mapping[str, Any], size: int) -> Any:
 
 def _test(array: Any, name: str, test: str, value: Any) -> Any:
     pa, pc = arrow(), arrow("compute")
-    with blame(f"cannot apply the filter {(name, test, value)!r} to a column of {array.type}"):
+    with errors_at(f"cannot apply the filter {(name, test, value)!r} to a column of {array.type}"):
         array = plain(array)
         if value is None and test in ("=", "==", "!="):
             return array.is_valid() if test == "!=" else array.is_null()

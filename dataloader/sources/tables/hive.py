@@ -23,7 +23,7 @@ from dataloader.sources.tables.conventions import (
 )
 from dataloader.sources.tables.filters import parse, passing
 from dataloader.sources.tables.partitions import typed
-from dataloader.sources.tables.table import Blocks, Table, blame, check_names, column
+from dataloader.sources.tables.table import Blocks, Table, check_names, column, errors_at
 
 log = logging.getLogger("dataloader")
 SUFFIXES = ".parquet", ".orc", ".arrow"
@@ -119,7 +119,7 @@ class Hive(Table):
             if not schemas or schema != schemas[-1]:
                 schemas.append(schema)
                 where = f"{self._file(file)} does not fit the files before it"
-                with blame(where, "Choose one type with types="):
+                with errors_at(where, "Choose one type with types="):
                     found = pa.unify_schemas([found, schema], promote_options="permissive")
             keys = {key for key, value in self._folders(file).items() if value is None}
             run = len(schemas) - 1
@@ -131,7 +131,7 @@ class Hive(Table):
         return [group[2] for group in groups], [nulls | lacking[run] for *_, nulls, run in groups]
 
     def _look_at(self, file: int) -> tuple[bytes, Any, list[tuple[int, set[str]]]]:
-        with blame(str(self._file(file)), _DAMAGED):
+        with errors_at(str(self._file(file)), _DAMAGED):
             reader = formats.opened(self._file(file))
             names = [name for name in reader.schema.names if name in (self._wanted or [name])]
             if len(set(names)) < len(names):
@@ -172,13 +172,13 @@ class Hive(Table):
 
     def _row_bytes(self, shard: int) -> int:
         file, group = self._groups[shard].tolist()
-        with blame(self._place(shard)):
+        with errors_at(self._place(shard)):
             stated = self._reader(file).row_bytes(group, self._schema.names, self.shards)
         return stated or super()._row_bytes(shard)
 
     def _blocks(self, shard: int, names: list[str]) -> Blocks:
         (file, group), needed = self._groups[shard].tolist(), {*names, *self._tested}
-        with blame(self._place(shard)):
+        with errors_at(self._place(shard)):
             reader, keys = self._reader(file), self._key_values(file, needed)
             stored = [n for n in reader.schema.names if n in needed and n not in self._keys]
             special = [reader.schema.field(name) for name in stored if name in self._special]

@@ -20,7 +20,7 @@ from dataloader.sources.storage import Storage
 from dataloader.sources.tables import formats
 from dataloader.sources.tables.columns import Rule, arrow, is_list
 from dataloader.sources.tables.surveyed import Chunk, TextTable
-from dataloader.sources.tables.table import blame
+from dataloader.sources.tables.table import errors_at
 
 MAX_KEYS = 128  # objects in a list that have more, all told, are maps and not structs
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
@@ -162,13 +162,13 @@ class JSONL(TextTable):
         """Each object, and where it is."""
         file = self._file(chunk.file)
         if not chunk.start and _ARRAY.match(chunk.data):
-            with blame(f"{file}, which begins a JSON array in line 1"):
+            with errors_at(f"{file}, which begins a JSON array in line 1"):
                 values = enumerate(lines.parse_json(chunk.data, _CONSTANTS.get), 1)
                 yield from ((f"{file}, element {n}", lines.as_object(v)) for n, v in values)
             return
         for line, text in enumerate(chunk.data.splitlines(), chunk.line):
             if text.strip(b"\xef\xbb\xbf \t"):
-                with blame(place := f"{file}, line {line}", lines.ONE_OBJECT):
+                with errors_at(place := f"{file}, line {line}", lines.ONE_OBJECT):
                     yield place, lines.as_object(lines.parse_json(text, _CONSTANTS.get))
 
     def _objects(self, chunk: Chunk) -> list[dict[str, Any]]:
@@ -185,9 +185,9 @@ class JSONL(TextTable):
                 nulls |= self._learn_key(rows, name) if name in (self._wanted or [name]) else set()
             except (ValueError, TypeError, OverflowError, NotImplementedError):
                 for place, row in self._records(chunk):  # again, to find the line
-                    with blame(f"{place}, key {name!r}", _AS_WRITTEN % name):
+                    with errors_at(f"{place}, key {name!r}", _AS_WRITTEN % name):
                         self._learn_key([row], name)
-                with blame(f"{self._line(chunk)} or later, key {name!r}", _AS_WRITTEN % name):
+                with errors_at(f"{self._line(chunk)} or later, key {name!r}", _AS_WRITTEN % name):
                     raise
         self._late |= bool(rows)
         return len(rows), nulls

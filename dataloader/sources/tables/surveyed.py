@@ -14,7 +14,7 @@ from dataloader.errors import ConfigError
 from dataloader.sources.lines import LONGEST
 from dataloader.sources.remote import scratch
 from dataloader.sources.tables.columns import arrow, has_no_null
-from dataloader.sources.tables.table import Blocks, Table, blame
+from dataloader.sources.tables.table import Blocks, Table, errors_at
 
 CHUNK = 1 << 20  # bytes parsed at a time
 SHARD = 8 << 20
@@ -114,11 +114,11 @@ class TextTable(Table):
     def _chunks(self, number: int, start: int, stop: int, line: int) -> Iterator[Chunk]:
         pa, file, data, end, encoding = arrow(), self._file(number), b"", 0, self._encoding
         advice = "" if encoding == "utf-8" else f"Is encoding={encoding!r} right?"
-        with blame(str(file)), file.contents(start, sys.maxsize if advice else stop) as stream:
+        with errors_at(str(file)), file.contents(start, sys.maxsize if advice else stop) as stream:
             if advice:
                 stream = pa.transcoding_input_stream(pa.input_stream(stream), encoding, "utf8")
             while True:
-                with blame(f"{file}, from line {line}", advice):
+                with errors_at(f"{file}, from line {line}", advice):
                     wanted = min(CHUNK if end else max(CHUNK, len(data)), stop - start - len(data))
                     more = stream.read(wanted) if wanted else b""
                     end = self._end(number, data) if more else len(data)

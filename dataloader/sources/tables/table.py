@@ -82,7 +82,7 @@ class Table(PackedStream):
 
     def _add_key(self, key: str, values: list[str | None]) -> Any:
         """Make a column of a partition key, given its value for each file. Returns those, typed."""
-        with blame(f"the folders named {key}=", "Change types="):
+        with errors_at(f"the folders named {key}=", "Change types="):
             array = partitions.typed(values, self._types.get(key))
         self._keys[key] = array.type
         return array
@@ -132,7 +132,7 @@ class Table(PackedStream):
         with closing(self._blocks(shard, list(unsure))) as blocks:
             for block in blocks:
                 for name, waiting in unsure.items():
-                    with blame(f"{self._place(shard)}, column {name!r}"):
+                    with errors_at(f"{self._place(shard)}, column {name!r}"):
                         flat = leaves(column(block, self._schema.field(name)), name)
                         found = waiting & {leaf for leaf, array in flat if array.null_count}
                     self._rule.widened |= found
@@ -188,7 +188,7 @@ class Table(PackedStream):
                 else:
                     result[field.name] = self._rule.convert(column(block, field), field.name)
             except Exception:
-                with blame(f"{self._place(shard)}, column {field.name!r}", _CHOOSE):
+                with errors_at(f"{self._place(shard)}, column {field.name!r}", _CHOOSE):
                     raise
         return with_blocks(result)
 
@@ -200,7 +200,7 @@ class Table(PackedStream):
         """A shard's rows, in the dataset's columns and types."""
         rows = 0
         for block in self._blocks(shard, self._schema.names):
-            with blame(self._place(shard), _CHOOSE):
+            with errors_at(self._place(shard), _CHOOSE):
                 arrays = [column(block, field) for field in self._schema]
             rows += block.num_rows
             yield arrow().table(arrays, self._schema.names)
@@ -261,8 +261,8 @@ def check_names(option: str, names: Collection[str], valid: Collection[str]) -> 
 
 
 @contextmanager
-def blame(place: str, advice: str = "") -> Iterator[None]:
-    """Name the place in a reader's complaint. Failures of access keep their class."""
+def errors_at(place: str, advice: str = "") -> Iterator[None]:
+    """Turn a library's error into a `ConfigError` that names the place. Failed access is left."""
     try:
         yield
     except (Error, PermissionError, ConnectionError, MemoryError):
@@ -276,7 +276,7 @@ def _type(name: str, kind: Any) -> Any:
     pa = arrow()
     if isinstance(kind, pa.DataType):
         return kind
-    with blame(f"types[{name!r}]", "Use a name such as 'int64', 'float32' or 'string'"):
+    with errors_at(f"types[{name!r}]", "Use a name such as 'int64', 'float32' or 'string'"):
         if isinstance(kind, str) or kind is str:
             return pa.type_for_alias(
                 {"float": "float64", "int": "int64", str: "str"}.get(kind, kind)
@@ -285,5 +285,5 @@ def _type(name: str, kind: Any) -> Any:
 
 
 def _filler(name: str, value: Any, kind: Any) -> Any:
-    with blame(f"fill[{name!r}] must be a value of type {kind}"):
+    with errors_at(f"fill[{name!r}] must be a value of type {kind}"):
         return arrow().scalar(value).cast(kind)
