@@ -1,8 +1,9 @@
-"""Threads in which to wait for a network."""
+"""Waiting for a network: in other threads, or for another process that is downloading."""
 
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -20,7 +21,10 @@ LAST_WAIT = 1.0  # seconds at exit; a thread that is cut off inside pyarrow abor
 
 
 class Pool:
-    """Python waits for a `ThreadPoolExecutor` at exit, so a stalled request would defeat Ctrl-C."""
+    """A pool of daemon threads.
+
+    Python waits for a `ThreadPoolExecutor` at exit, so one stalled request would defeat Ctrl-C.
+    """
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
@@ -91,6 +95,18 @@ def started(items: Iterator[T]) -> Iterator[T]:
         yield from items
 
     return all_items()
+
+
+def polling(patience: float, pause: float) -> Iterator[bool]:
+    """For a loop that waits for another process, which may be frozen. Both are in seconds.
+
+    It gives False at once, and then after each pause whether the patience has run out.
+    """
+    deadline = time.monotonic() + patience
+    yield False
+    while True:
+        time.sleep(pause)
+        yield time.monotonic() >= deadline
 
 
 def ahead(items: Iterable[T], count: int) -> Iterator[T]:

@@ -22,6 +22,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from dataloader.data.background import polling
 from dataloader.data.context import listener, notify
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError
@@ -230,14 +231,12 @@ def _is_named(file: BinaryIO) -> bool:
 @contextmanager
 def _locked(file: Any) -> Iterator[None]:
     """The lock also ends with its process."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
+    for is_late in polling(PATIENCE, POLL):
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
-        if time.monotonic() > deadline:
+        if is_late:
             raise OSError(errno.ETIMEDOUT, f"another process has held a lock for {PATIENCE:g} s")
-        time.sleep(POLL)
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
 """The two ways in which a table is shuffled: wholly in memory, or in strata."""
 
 import copy
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataloader.data.background import polling
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.columns import Lists, offsets_of, pick
 from dataloader.data.context import current_pass
@@ -39,13 +39,7 @@ class ResidentTable(Resident):
         self._starts = starts[self._shards]
         self._pages: dict[int, tuple[Any, Fields]] = {}
         # Arrow gathers lists value by value. Long ones, such as tokens, are taken as views instead.
-        types = arrow().types
-        lists = [
-            f.name for f in inner._schema if types.is_list(f.type) or types.is_large_list(f.type)
-        ]
-        lists = [
-            name for name in lists if types.is_primitive(inner._schema.field(name).type.value_type)
-        ]
+        lists = [field.name for field in inner._schema if _is_list_of_numbers(field.type)]
         long = nbytes >= LONG_LIST * len(lists) * self.size() and not inner._rule.offsets
         self._long = lists if long else []
 
@@ -53,12 +47,15 @@ class ResidentTable(Resident):
         return int(self._starts[-1])
 
     def next(self, indices: Indices, /) -> Fields:
+        """The rows are taken page by page, and then put back in the order that was asked for."""
         pages = (self._starts.searchsorted(indices, "right") - 1).astype(np.uint8)
         order = pages.argsort(kind="stable")
         rows, counts = indices.take(order), np.bincount(pages)
         spans, used = list(pairwise(offsets_of(counts).tolist())), np.flatnonzero(counts)
         # Workers that start together begin at different pages, and so share the decoding.
-        self._load([p for p in np.roll(used, -int(indices[0])).tolist() if p not in self._pages])
+        in_turn = np.roll(used, -int(indices[0])).tolist()
+        if missing := [page for page in in_turn if page not in self._pages]:
+            self._load(missing)
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         own = {page: rows[slice(*spans[page])] - self._starts[page] for page in used.tolist()}
@@ -72,20 +69,22 @@ class ResidentTable(Resident):
         return self.inner._convert(table, int(self._shards[pages[0]]), ready)
 
     def _load(self, pages: list[int]) -> None:
-        """First those that no other worker is decoding. A download is worth waiting for."""
+        """Decode the pages that no other worker has claimed, and take the rest from the store.
+
+        Only a remote page is waited for. A local one that is not there yet is decoded here too.
+        """
         store, first = self.store
-        deadline = time.monotonic() + PATIENCE * self.inner._remote
-        while pages:
+        for is_late in polling(PATIENCE if self.inner._remote else 0, POLL):
             with ExitStack() as claims:
-                hurried = time.monotonic() >= deadline + POLL
                 self._decode(
                     page
                     for page in pages
-                    if (claims.enter_context(store.claim(first + page)) or hurried)
+                    if (claims.enter_context(store.claim(first + page)) or is_late)
                     and not self._adopt(page, store.get(first + page))
                 )
             pages = [page for page in pages if not self._adopt(page, store.get(first + page))]
-            time.sleep(POLL * bool(pages))
+            if not pages:
+                return
 
     def _decode(self, pages: Iterator[int]) -> None:
         (store, first), blocks = self.store, list[Any]()
@@ -105,6 +104,12 @@ class ResidentTable(Resident):
             lists = {name: self.inner._rule.convert(table[name], name) for name in self._long}
             self._pages[page] = table.drop_columns(self._long), lists
         return page in self._pages
+
+
+def _is_list_of_numbers(kind: Any) -> bool:
+    types = arrow().types
+    is_list = types.is_list(kind) or types.is_large_list(kind)
+    return bool(is_list and types.is_primitive(kind.value_type))
 
 
 def _rows(lists: Any, rows: Indices) -> list[Any]:
