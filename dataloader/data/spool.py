@@ -18,8 +18,11 @@ import numpy as np
 
 MOST_BYTES = 512 << 20  # twice what a worker reads ahead
 PATIENCE, POLL = 30.0, 0.005  # seconds for another worker's download; that worker may be frozen
+# The memory has where the ring's latest answer ends, a flag for each worker by its pid, a hash
+# table of slots, and the ring.
 _SLOTS, _PIDS = 1 << 16, 1 << 12
-# A range's tag; the process that is fetching it, and since when; or its place, length and checksum.
+# A slot has the hash of a range's name. While the range is fetched, it has that process's pid and
+# the time that it began. Afterwards it has the answer's place in the ring, length and checksum.
 _SLOT = struct.Struct("<16sqdqqI4x")
 # A trainer may have several loaders with workers=0. Any of their spools does for any download,
 # since a name says whose it is. A loader that is dropped unclosed must not be kept by this.
@@ -27,7 +30,7 @@ _joined: list["ref[Spool]"] = []
 
 
 class Spool:
-    """`memory` starts as zeros. There are `lanes` for `groups` of shards."""
+    """`memory` starts as zeros. The stream's `lanes` read so many separate `groups` of shards."""
 
     def __init__(self, memory: memoryview, lanes: int, groups: int, task_timeout: float) -> None:
         self._lanes, self._groups = lanes, groups

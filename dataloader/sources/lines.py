@@ -256,7 +256,12 @@ JSONLines.__name__ = "JSONL"  # as its user knows it
 
 
 class LineStrata(Strata, EncodedStream):
-    """Equal ranges of all the files' bytes. A place is a count of blocks, and then a byte."""
+    """Equal ranges of the bytes of all the files, laid end to end.
+
+    Each range is read in blocks, which a shuffle reorders, and a block in a piece for each file
+    that it touches. A line belongs to the piece in which it begins. A place is how many blocks are
+    done, and the byte in the next from which to go on.
+    """
 
     inner: Lines
 

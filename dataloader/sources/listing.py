@@ -66,6 +66,7 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
             log.warning("%r %s", redacted(pattern), doubt)
         return [n for n in names if n in kept], [n for n in names if n not in kept]
 
+    # A long list of plain URLs is taken on trust, since each look is a request.
     urls = all(is_url(each) and not glob.has_magic(each.partition("?")[0]) for each in patterns)
     ends = patterns[0], patterns[-1]
     if urls and len(patterns) > MAX_CHECKED and all(matches(url)[0] == [url] for url in ends):
@@ -73,7 +74,7 @@ def find(paths: Paths, suffixes: Collection[str], options: Mapping[str, Any]) ->
     data, others = zip(*background.mapped(matches, patterns, in_threads=urls), strict=True)
     result = Found(name for names in data for name in names)
     result.passed_over = [name for names in others for name in names]
-    _tell(result.passed_over, suffixes)
+    _log_passed_over(result.passed_over, suffixes)
     return result
 
 
@@ -97,7 +98,7 @@ def _no_match(pattern: str) -> ConfigError:
 
 
 def _doubt(data: Collection[str], inside: Iterable[str]) -> str:
-    """Why a folder's or pattern's files may be more than its user wants."""
+    """Why a folder's or pattern's files may be more than its user wants. Empty if they are not."""
     if any(map(_TABLE_LOG.search, inside)):
         return (
             "is a Delta Lake, Iceberg or Hudi table. Its log is not read, so rows that were "
@@ -111,8 +112,8 @@ def _doubt(data: Collection[str], inside: Iterable[str]) -> str:
     return ""
 
 
-def _tell(passed_over: Sequence[str], suffixes: Collection[str]) -> None:
-    """A file that the reader could read may be data after all."""
+def _log_passed_over(passed_over: Sequence[str], suffixes: Collection[str]) -> None:
+    """As a warning if the reader could have read one of them, since that may be data after all."""
     alike = [name for name in passed_over if suffix_of(name) in {*suffixes, ".log"}]
     alike = [name for name in alike if not _BY_TOOLS.fullmatch(name_of(name))]
     if names := alike or passed_over:

@@ -12,7 +12,7 @@ from dataloader.errors import ConfigError, DataError, redacted, whole
 from dataloader.sources.files import GZIP_MAGIC, name_of
 from dataloader.sources.sharded import Files
 
-MEASURED = 4  # shards
+MEASURED = 4  # shards from whose sizes a sample's is estimated
 Sizes = int | Sequence[int] | Mapping[str, int] | str | os.PathLike[str]
 
 

@@ -23,6 +23,8 @@ _CACHED = re.compile(r"(simplecache|filecache|blockcache)::(?=.*://)")
 
 
 class Storage:
+    """Finds a dataset's files and opens them. Its copies in workers stand for the same dataset."""
+
     def __init__(
         self,
         storage_options: Mapping[str, Any] | None = None,
@@ -77,6 +79,7 @@ class Storage:
                 require("fsspec", "cloud").get_filesystem_class(protocol)
 
     def _uncached(self, path: Any) -> Any:
+        """The URL without a prefix such as `simplecache::`, for which our own cache is set up."""
         if not (match := isinstance(path, str) and _CACHED.match(path)):
             return path
         folder = self._options.pop(match[1], {}).get("cache_storage")

@@ -17,7 +17,7 @@ from dataloader.transforms.pictures import ENCODED, Picture, is_encoded_clip, na
 from dataloader.transforms.rendering import Target, render
 from dataloader.transforms.structs import unwrapped
 
-ALONE_FROM = 32_000_000  # pixels
+ALONE_FROM = 32_000_000  # pixels; a larger image is rendered by itself, to save memory
 
 
 class Step(NamedTuple):

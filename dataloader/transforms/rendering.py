@@ -57,8 +57,16 @@ def render(targets: list[Target]) -> None:
 class _Axis:
     """Where one axis of an image comes from, after some moves with at most one resize.
 
-    What `for_kernel` returns is the kernel's `Axis`. That gives `count` pixels, which lie after
-    `before` black ones, among `total`.
+    The kernel takes `length` pixels of the image from `start` on, going by `step`, and resizes them
+    to `size`. Of those it gives `count`, from `first` on, going by `direction`. In the result they
+    lie after `before` black pixels, among `total`. For a row of 100 pixels:
+
+        move             start  length  size  first  direction  count  before  total
+        none                 0     100   100      0          1    100       0    100
+        crop(20, 60)         0     100   100     20          1     60       0     60
+        resize(30)          20      60    30      0          1     30       0     30
+        crop(-2, 10)        20      60    30      0          1      8       2     10
+        mirror()            20      60    30      7         -1      8       0     10
     """
 
     __slots__ = (

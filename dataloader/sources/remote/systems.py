@@ -74,7 +74,7 @@ class Location:
 
     def matches(self) -> Iterator[tuple[str, str]]:
         """The URL of each file that it stands for, and that file's path below a matching folder."""
-        pattern = self.path.partition("?")[0] if self.is_http else self.path  # a query is none
+        pattern = self.path.partition("?")[0] if self.is_http else self.path  # without a query
         is_pattern = glob.has_magic(pattern)
 
         def listing() -> list[tuple[str, str]]:

@@ -54,7 +54,12 @@ class Reading(NamedTuple):
 
 @dataclass
 class Guess:
-    """The readings that hold every cell of a column so far, the best first."""
+    """The readings that hold every cell of a column so far, the best first.
+
+    After the cell `1`, they are int64, uint64, float64 and bool. `2.5` leaves only float64, and
+    `x` then leaves none, so the column is text. If most of its cells looked like numbers or dates,
+    that is probably not what its user wants, so `settle` gives a warning that names the odd cell.
+    """
 
     decimal: str
     date_format: str | None

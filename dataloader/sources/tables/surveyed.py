@@ -5,6 +5,7 @@ import sys
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -34,10 +35,22 @@ class Chunk(NamedTuple):
         return self.line + (self.data.count(b"\n", 0, offset) or self.data.count(b"\r", 0, offset))
 
 
+@dataclass
+class _Shard:
+    """Bytes `start` to `stop` of a file, which begin at `line`."""
+
+    file: int
+    start: int
+    line: int
+    stop: int = 0
+    rows: int = 0
+    nulls: set[str] = field(default_factory=set)  # the columns that may have one
+
+
 class TextTable(Table):
     _encoding = "utf-8"
-    _instead = "Parquet files need no such pass"
-    _too_long = "Split it up"
+    _instead = "Parquet files need no such pass"  # the advice if the pass is slow
+    _too_long = "Split it up"  # the advice if a record is too long
 
     @abstractmethod
     def _end(self, file: int, data: bytes) -> int:
@@ -56,9 +69,9 @@ class TextTable(Table):
         """Returns each shard's size, and its columns that may be null."""
         self._slow_from: float = time.monotonic() + LONG_SURVEY
         shards = [shard for file in range(len(self._paths)) for shard in self._cut(file)]
-        self._spans = np.array([span for span, _, _ in shards], np.int64)
+        self._spans = np.array([(s.file, s.start, s.stop, s.line) for s in shards], np.int64)
         del self._slow_from
-        return [rows for _, rows, _ in shards], [nulls for _, _, nulls in shards]
+        return [shard.rows for shard in shards], [shard.nulls for shard in shards]
 
     def _settle(self, found: Any, sizes: list[int], suspects: Sequence[Collection[str]]) -> None:
         """Spark leaves a column out of the files that it partitions by it. It can be put back."""
@@ -74,18 +87,19 @@ class TextTable(Table):
                 log.warning(text, f"{key}=")
         super()._settle(found, sizes, [{*names} - self._keys.keys() for names in suspects])
 
-    def _cut(self, number: int) -> list[Any]:
-        """A file's shards: for each its span (file, start, stop, line), its rows and its nulls."""
-        file, shards = self._file(number), list[Any]()
+    def _cut(self, number: int) -> list[_Shard]:
+        """Learn a file's types, and cut it into shards if one can seek in it."""
+        file, shards = self._file(number), list[_Shard]()
         seekable = not file.codec and self._encoding == "utf-8"
         for chunk in self._chunks(number, 0, sys.maxsize, 1):
             if (learned := self._learn(chunk)) is None:
                 return self._cut(number)
-            if not shards or (seekable and chunk.start - shards[-1][0][1] >= SHARD):
-                shards.append(([number, chunk.start, 0, chunk.line], 0, set()))
-            span, rows, nulls = shards.pop()
-            span[2] = chunk.start + len(chunk.data)
-            shards.append((span, rows + learned[0], nulls | learned[1]))
+            if not shards or (seekable and chunk.start - shards[-1].start >= SHARD):
+                shards.append(_Shard(number, chunk.start, chunk.line))
+            shard, (rows, nulls) = shards[-1], learned
+            shard.stop = chunk.start + len(chunk.data)
+            shard.rows += rows
+            shard.nulls |= nulls
             if time.monotonic() > self._slow_from:
                 self._slow_from = float("inf")
                 log.warning(

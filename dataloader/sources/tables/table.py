@@ -25,8 +25,8 @@ from dataloader.sources.tables.rearranged import ResidentTable, TableStrata
 
 Blocks = Generator[Any, None, None]  # Arrow tables
 T = TypeVar("T")
-WEIGHED_SHARDS, WEIGHED_ROWS = 3, 256
-AHEAD = 16  # shards
+WEIGHED_SHARDS, WEIGHED_ROWS = 3, 256  # from which a row's size in memory is estimated
+AHEAD = 16  # remote shards that begin to download while one is read
 
 
 class Table(PackedStream):
