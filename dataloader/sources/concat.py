@@ -28,7 +28,8 @@ from dataloader.data.streams import (
 from dataloader.errors import ConfigError
 from dataloader.plan.stream.defaults import stream_sizes
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.mix import Combined, Mix, Source, compare_classes, pipeline_of
+from dataloader.sources.combined import Combined, Source, compare_classes, pipeline_of
+from dataloader.sources.mix import Mix
 from dataloader.sources.parts import within_size
 from dataloader.sources.views import Streamed
 

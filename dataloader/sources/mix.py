@@ -12,30 +12,25 @@ the sample. With the weights 2 and 1, and 3 samples in a:
 A mix with a stream in it is read by `plan/stream/mixing.py`.
 """
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from inspect import getattr_static
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from dataloader.data import context, copies, fields, joining, stages
-from dataloader.data.adapters import corrections_of, fingerprint_of, origin
+from dataloader.data import context, fields
 from dataloader.data.batch import Indices
-from dataloader.data.dataset import RandomDataset, is_stream, unwrap, wrap
+from dataloader.data.dataset import is_stream, wrap
 from dataloader.data.fields import Samples
 from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
-from dataloader.data.registry import create
 from dataloader.data.weights import Schedule, Weights
-from dataloader.errors import ConfigError, DataError, whole
+from dataloader.errors import ConfigError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import in_bounds
+from dataloader.sources.combined import Combined, Source, compare_classes, pipeline_of
 from dataloader.sources.views import small_permutation
-
-log = logging.getLogger("dataloader")
 
 
 def mix(
@@ -79,27 +74,6 @@ def mix(
     return wrap(Pipeline(mixture, cycled=True, size=size))
 
 
-def pipeline_of(dataset: Any) -> Pipeline:
-    """Of a dataset, or of a table with a `type` and its parameters."""
-    if isinstance(dataset, dict) and "type" in dataset:
-        dataset = create(dataset["type"], **{k: v for k, v in dataset.items() if k != "type"})
-    return unwrap(dataset)
-
-
-def compare_classes(pipelines: Mapping[str, Pipeline]) -> None:
-    """Warn if a label means one thing in one dataset, and another in the next."""
-    meanings: dict[int, tuple[str, str]] = {}
-    for name, pipeline in pipelines.items():
-        classes = getattr_static(origin(pipeline.source), "classes", None)  # runs no property
-        for label, meaning in enumerate(map(repr, classes if type(classes) is list else ())):
-            if (first := meanings.setdefault(label, (meaning, name)))[0] != meaning:
-                return log.warning(
-                    "label %d is %s in %r and %s in %r, whose classes differ. Give them the same "
-                    "class folders, empty if need be, or renumber the labels with .map(f)",
-                    *(label, *first, meaning, name),
-                )
-
-
 def _pipeline(name: str, dataset: Any) -> Pipeline:
     pipeline = pipeline_of(dataset)
     if pipeline.cached is not None:
@@ -107,61 +81,6 @@ def _pipeline(name: str, dataset: Any) -> Pipeline:
     if pipeline.grouped:
         raise ConfigError(f"a mix takes samples; move .batch_by() from {name!r} to the mix itself")
     return pipeline
-
-
-class Source:
-    """One random dataset of a mix or a concat, with its own transforms."""
-
-    def __init__(self, name: str, pipeline: Pipeline) -> None:
-        self.dataset = pipeline.source
-        if pipeline.max_skipped is not None:
-            raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
-        self.name, self.stages = name, stages.fused(pipeline.stages)
-        self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
-
-    def fingerprint(self) -> str:
-        later = self.dataset.schedule.steps[1:] if isinstance(self.dataset, Mix) else None
-        return f"{self.name} {self.size} {fingerprint_of(self.dataset) or ''}{later or ''}".strip()
-
-    def opened(self) -> "Source":
-        return copies.changed(self, dataset=copies.opened(self.dataset))
-
-    def read(self, indices: Indices) -> Samples:
-        try:
-            # A copy, since the dataset may lend its own samples and a stage may edit them.
-            samples = fields.detach(fields.as_samples(self.dataset.next(indices)))
-            if self.stages:
-                samples = fields.detach(stages.apply(self.stages, samples))
-        except Exception as error:
-            which = f"sample {indices[0]}" if len(indices) == 1 else f"{len(indices)} samples"
-            raise DataError(f"{which} of {self.name!r}: {type(error).__name__}: {error}") from error
-        if (count := fields.count(samples)) != len(indices):
-            raise ConfigError(f"{self.name!r} gave {count} samples for {len(indices)} indices")
-        return samples
-
-
-class Combined(RandomDataset):
-    """Several random datasets as one."""
-
-    def __init__(self, sources: list[Source], file_order: FileOrder) -> None:
-        self._sources, self._file_order = sources, file_order
-        self._corrections = [why for source in sources for why in corrections_of(source.dataset)]
-
-    def open(self) -> None:
-        for source in self._sources:
-            source.dataset.open()
-
-    def _opened_copy(self) -> Any:
-        return copies.changed(self, _sources=[source.opened() for source in self._sources])
-
-    def _interleaved(self, parts: list[Samples], owners: Indices) -> Samples:
-        """One batch, from what each of the `owners` of its rows has read."""
-        try:
-            joined = joining.join(parts)
-        except ValueError as error:
-            names = (repr(self._sources[number].name) for number in np.unique(owners).tolist())
-            raise ValueError(f"cannot make one batch of {' and '.join(names)}: {error}") from error
-        return fields.take(joined, owners.argsort(kind="stable").argsort())
 
 
 class Mix(Combined):
@@ -193,6 +112,9 @@ class Mix(Combined):
         periods, turn = divmod(size - 1, turns)
         last = periods * period + int(np.flatnonzero(owners == number)[turn])
         return max(last + 1, -(-size * period // turns))
+
+    def later_weights(self) -> Any:
+        return self.schedule.steps[1:]
 
     def size(self) -> int:
         return self._size
