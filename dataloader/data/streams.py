@@ -125,10 +125,7 @@ class EncodedStream(FileStream):
         return self._opened().take(count)
 
     def next(self, count: int, /) -> list[Any]:
-        try:
-            return list(map(self._decoder, self._opened().take(count, partly=False)))
-        except ValueError as error:
-            raise DataError(str(error)) from error
+        return _decoded(self._decoder, self._opened().take(count, partly=False))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the open shard stands."""
@@ -145,6 +142,13 @@ class EncodedStream(FileStream):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_records": None}
+
+
+def _decoded(decoder: Callable[[Any], Any], records: Any) -> list[Any]:
+    try:
+        return list(map(decoder, records))
+    except ValueError as error:
+        raise DataError(str(error)) from error
 
 
 class Records:
@@ -204,10 +208,7 @@ class Relay(FileStream):
             self.open(0)
         if (samples := self.next_undecoded(count)) is None or self._decoder is None:
             return samples and fields.unpack(samples)
-        try:
-            return list(map(self._decoder, samples))
-        except ValueError as error:
-            raise DataError(str(error)) from error
+        return _decoded(self._decoder, samples)
 
     @abstractmethod
     def _has_state(self) -> bool: ...
