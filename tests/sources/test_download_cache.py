@@ -243,3 +243,14 @@ def test_a_cache_of_version_1_is_read(store, cache):
 def test_bad_options(options, message):
     with pytest.raises(dl.ConfigError, match=message):
         Text(__file__, **options)
+
+
+@pytest.mark.parametrize("kind", ["tars", "table"])
+def test_a_full_cache_is_warned_of_once_for_all_workers(store, cache, kind, caplog, capfd):
+    for n in range(6):
+        write_tar(store.root / f"{n}.tars", {f"{n}-{k}": b"x" for k in range(40)})
+        write(store.root / f"{n}.table", {"n": range(40)})
+    reader = WebDataset if kind == "tars" else Hive  # which is warned while it is built, too
+    data = reader(f"{store.url}/{{0..5}}.{kind}", cache=cache, cache_limit=10)
+    assert sum(batch.size for batch in batches(data, 10, workers=2)) == 240
+    assert (caplog.text + capfd.readouterr().err).count("cannot keep all that is read") == 1

@@ -198,3 +198,13 @@ def test_the_folder_ends_with_its_process(store, tmp_path, ending):
         assert kept(made) == (store.root / "t.csv").stat().st_size
         os.killpg(script.pid, signal.SIGKILL) if ending == "kill" else script.communicate(b"\n")
     until(lambda: not list(temporary.iterdir()))
+
+
+def test_a_reader_that_would_keep_nothing_makes_no_folder(store, folder):
+    write_tar(store.root / "0.tar", {0: b"x"})
+    data = WebDataset("s3://b/0.tar", storage_options=store.options)
+    assert column(batches(data, 1), "bin") == [b"x"]
+    assert not folder.exists()
+    size = table(store, "csv")[1]
+    CSV("s3://b/t.csv", storage_options=store.options)
+    assert kept(folder) == size

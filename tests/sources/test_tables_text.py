@@ -226,3 +226,10 @@ def test_corpus(corpus, file, name, monkeypatch):
     expected = {key: [row[key] for row in rows] for key in rows[0]}
     assert python(read(CSV(path), 64)) == expected
     assert python(read(JSONL(file("\n".join(map(json.dumps, rows)))), 64)) == expected
+
+
+def test_a_partition_key_of_the_type_json_is_its_folders_text(tmp_path):
+    for value in "007", "x":
+        (tmp_path / f"k={value}").mkdir()
+        (tmp_path / f"k={value}/0.jsonl").write_text('{"n": 1}\n')
+    assert read(JSONL(tmp_path, types={"k": "json"}))["k"] == ["007", "x"]

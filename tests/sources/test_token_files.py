@@ -172,3 +172,18 @@ def test_a_nanogpt_folder(tmp_path):
     for name in "input.txt", "prepare.py", "readme.md", "tokenizer.model":
         write(tmp_path / name, b"words")
     assert tokens_of(tmp_path) == list(range(9))
+
+
+@pytest.mark.parametrize("given", ["*_document", "{a,b}_document", "[ab]_document", "*.bin"])
+def test_a_pattern_of_megatron_prefixes(tmp_path, given, caplog):
+    write_megatron(tmp_path / "a_document", [[70_000, 1]], "<i4")
+    write_megatron(tmp_path / "b_document", [[2, 3]], "<i4")
+    assert everything(Tokens(tmp_path / given, 1))["data"].tolist() == [[70_000], [2]]
+    assert not caplog.text
+
+
+def test_a_lost_megatron_file_that_a_pattern_hides_is_warned_of(tmp_path, caplog):
+    write_megatron(tmp_path / "a", [[1, 2]])
+    write_megatron(tmp_path / "b", [[3, 4]]).unlink()
+    assert tokens_of(tmp_path / "*.bin") == [1, 2]
+    assert "b.bin' is missing" in caplog.text

@@ -10,6 +10,8 @@ import sys
 import threading
 import traceback
 import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import numpy as np
@@ -26,6 +28,7 @@ from dataloader.datasets import CSV, JSONL, Hive, Text, WebDataset
 from dataloader.errors import redacted
 from dataloader.sources.remote import download, objects, web
 from dataloader.sources.storage import Storage
+from dataloader.sources.tables import formats
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_tables import python, read, write
 from tests.support import descendants
@@ -444,3 +447,39 @@ def test_prefetching_changes_no_batch_through_a_resume_and_a_death(store, verbs)
         got = [next(rest := iter(loader))["__key__"]]
         descendants("worker")[0].kill()
         assert (*got, *(batch["__key__"] for batch in rest)) == keys[10:]
+
+
+@pytest.mark.parametrize("kind", [Hive, Text, WebDataset])
+def test_a_web_servers_folder_is_refused_with_the_way_to_name_its_files(store, kind):
+    write_tar(store.root / "0.tar", {0: b"x"})
+    (store.root / "data").mkdir()
+    with pytest.raises(dl.ConfigError, match=r"no file matches .*name a folder's files with"):
+        kind(f"{store.url}/data/")  # this server has no page for it
+    handler = partial(SimpleHTTPRequestHandler, directory=store.root)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            for name in "data", "data/":
+                with pytest.raises(dl.ConfigError, match=r"is a folder's web page.*\*\.tar"):
+                    kind(f"http://127.0.0.1:{server.server_port}/{name}")
+            assert WebDataset(f"http://127.0.0.1:{server.server_port}/*.tar").shards == 1
+        finally:
+            server.shutdown()
+
+
+def test_files_are_looked_up_at_the_same_time(store):
+    for n in range(3):
+        (store.root / f"{n}.txt").write_text("a\n")
+    data, together = Text(f"{store.url}/{{0..2}}.txt"), threading.Barrier(3, timeout=20)
+    store.interfere = lambda *_: together.wait() and None
+    assert data.in_strata(1).contents() == 6
+
+
+def test_an_orc_files_footer_is_parsed_once_for_all_its_stripes(store, monkeypatch):
+    write(store.root / "t.orc", {"n": range(6000)}, 600)
+    data, opened, original = Hive(f"{store.url}/t.orc"), [], formats.ORC.__init__
+    monkeypatch.setattr(formats.ORC, "__init__", lambda *a: opened.append(a) or original(*a))
+    for shard in range(10):
+        data.open(shard)
+        assert data.next(600)["n"].tolist() == list(range(600 * shard, 600 * shard + 600))
+    assert len(opened) == 1
