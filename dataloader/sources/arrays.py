@@ -10,7 +10,7 @@ from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
 from dataloader.errors import ConfigError
 from dataloader.sources.chunked import Chunked, is_chunked
-from dataloader.sources.mapped import refuse_url
+from dataloader.sources.files.mapped import refuse_url
 
 _LISTED = "USTO"
 

@@ -12,7 +12,7 @@ from dataloader.data.batch import Fields, Indices
 from dataloader.data.dataset import RandomDataset
 from dataloader.errors import ConfigError
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.mapped import refuse_url
+from dataloader.sources.files.mapped import refuse_url
 
 log = logging.getLogger("dataloader")
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")

@@ -12,8 +12,8 @@ from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.files import Paths
-from dataloader.sources.mapped import Mapped
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.mapped import Mapped
 
 _LINE = re.compile(rb"([^\r\n#]*)[^\r\n]*(?:\r\n?|\n|\Z)")  # the group ends at a comment
 # What XGBoost and LightGBM keep beside a file. Their lines would pass for rows without features.

@@ -20,8 +20,8 @@ from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import gather
 from dataloader.errors import ConfigError, ServiceError
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.files import GZIP_MAGIC
-from dataloader.sources.mapped import refuse_url
+from dataloader.sources.files.file import GZIP_MAGIC
+from dataloader.sources.files.mapped import refuse_url
 
 log = logging.getLogger("dataloader")
 FOLDERS = (".", "MNIST/raw", "raw", "MNIST", "mnist")

@@ -17,7 +17,7 @@ from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.fields import view
 from dataloader.errors import ConfigError, whole
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.mapped import refuse_url
+from dataloader.sources.files.mapped import refuse_url
 
 Shapes = list[tuple[int, ...]]
 GivenShapes = Sequence[Sequence[int] | int]

@@ -6,7 +6,7 @@ from typing import Any
 
 from dataloader.data.fields import is_column
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import is_url
+from dataloader.sources.files.file import is_url
 from dataloader.sources.images import FileBytes, read_file
 
 _NAMES = frozenset(["bytes", "path"])

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from dataloader.data.failure import printable
 from dataloader.errors import ConfigError, flag, whole
-from dataloader.sources.files import Paths
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables.cells import Guess, Reading
 from dataloader.sources.tables.columns import arrow
 from dataloader.sources.tables.dialects import Dialect, Doubt, find_delimiter, header_start

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from dataloader.sources.files import File
-from dataloader.sources.remote.download import Download, Spans
+from dataloader.sources.files.file import File
+from dataloader.sources.files.remote.download import Download, Spans
 from dataloader.sources.tables.columns import arrow, leaves
 
 BLOCK_BYTES = 4 << 20  # decoded at a time

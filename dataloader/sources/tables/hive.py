@@ -10,9 +10,9 @@ import numpy as np
 
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths
-from dataloader.sources.remote import scratch
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.remote import scratch
+from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables import formats
 from dataloader.sources.tables.columns import arrow
 from dataloader.sources.tables.conventions import (

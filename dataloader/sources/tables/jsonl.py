@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 
 from dataloader.errors import ConfigError, flag
-from dataloader.sources import lines
-from dataloader.sources.files import Paths
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables import formats
 from dataloader.sources.tables.columns import Rule, arrow, is_list
 from dataloader.sources.tables.surveyed import Chunk, TextTable
 from dataloader.sources.tables.table import errors_at
+from dataloader.sources.text import lines
 
 MAX_KEYS = 128  # objects in a list that have more, all told, are maps and not structs
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")

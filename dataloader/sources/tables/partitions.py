@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from dataloader.sources.files import Paths, as_list, is_url, parts_of
+from dataloader.sources.files.file import Paths, as_list, is_url, parts_of
 from dataloader.sources.tables.columns import arrow
 
 NULL = "__HIVE_DEFAULT_PARTITION__"

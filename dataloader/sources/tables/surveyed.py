@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataloader.errors import ConfigError
-from dataloader.sources.lines import LONGEST
-from dataloader.sources.remote import scratch
+from dataloader.sources.files.remote import scratch
 from dataloader.sources.tables.columns import arrow, has_no_null
 from dataloader.sources.tables.table import Blocks, Table, errors_at
+from dataloader.sources.text.lines import LONGEST
 
 CHUNK = 1 << 20  # bytes parsed at a time
 SHARD = 8 << 20

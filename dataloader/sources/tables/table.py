@@ -16,9 +16,9 @@ from dataloader.data.file_order import FileOrder
 from dataloader.data.memory import weigh
 from dataloader.data.streams import PackedStream, Resident, Strata
 from dataloader.errors import ConfigError, Error, nearest, redacted
-from dataloader.sources.files import File, Paths, is_url
-from dataloader.sources.remote import scratch
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import File, Paths, is_url
+from dataloader.sources.files.remote import scratch
+from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables import partitions
 from dataloader.sources.tables.columns import Rule, arrow, has_no_null, leaves
 from dataloader.sources.tables.rearranged import ResidentTable, TableStrata

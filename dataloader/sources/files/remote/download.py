@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from weakref import WeakSet
 
 from dataloader.data import background
-from dataloader.sources.ranged import Ranged
-from dataloader.sources.remote.objects import Object
+from dataloader.sources.files.ranged import Ranged
+from dataloader.sources.files.remote.objects import Object
 
 Spans = Iterable[tuple[int, int]]  # starts and stops
 REQUEST = 2 << 20  # bytes; lanes keep hundreds of shards open, and each holds one request

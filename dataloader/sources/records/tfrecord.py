@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from dataloader.data.batch import Fields
 from dataloader.data.blame import skippable
 from dataloader.errors import ConfigError, DataError, require
-from dataloader.sources import tf_examples, tfds
-from dataloader.sources.files import GZIP_MAGIC, File, Paths
-from dataloader.sources.remote import scratch
-from dataloader.sources.sized import SizedFiles, Sizes
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import GZIP_MAGIC, File, Paths
+from dataloader.sources.files.remote import scratch
+from dataloader.sources.files.storage import Storage
+from dataloader.sources.records import tf_examples, tfds
+from dataloader.sources.records.sized import SizedFiles, Sizes
 
 log = logging.getLogger("dataloader")
 HEAD = struct.Struct("<QI")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dataloader.errors import ConfigError
-from dataloader.sources.files import name_of
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import name_of
+from dataloader.sources.files.storage import Storage
 
 _SHARD = re.compile(r"\w+-(?P<split>[\w-]+)\.tfrecord-(?P<number>\d+)-of-(?P<count>\d+)")
 

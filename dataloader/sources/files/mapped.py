@@ -8,8 +8,8 @@ from typing import Any
 
 from dataloader.data.file_order import FileOrder
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths, as_list, is_url
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import Paths, as_list, is_url
+from dataloader.sources.files.storage import Storage
 
 MAX_OPEN = 128  # each map holds a descriptor, and macOS allows a process 256
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")

@@ -9,8 +9,8 @@ import numpy as np
 
 from dataloader.data.batch import Indices
 from dataloader.errors import ConfigError, DataError, redacted, whole
-from dataloader.sources.files import GZIP_MAGIC, name_of
-from dataloader.sources.sharded import Files
+from dataloader.sources.files.file import GZIP_MAGIC, name_of
+from dataloader.sources.files.sharded import Files
 
 MEASURED = 4  # shards from whose sizes a sample's is estimated
 Sizes = int | Sequence[int] | Mapping[str, int] | str | os.PathLike[str]

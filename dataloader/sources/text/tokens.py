@@ -9,9 +9,9 @@ from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.packing import FIRST, FLAGS, Unfold
 from dataloader.errors import ConfigError, whole
-from dataloader.sources import token_files
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.files import Paths
+from dataloader.sources.files.file import Paths
+from dataloader.sources.text import token_files
 
 
 class Tokens(RandomDataset):

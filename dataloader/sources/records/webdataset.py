@@ -13,11 +13,11 @@ import msgpack
 import numpy as np
 
 from dataloader.data.batch import Fields
-from dataloader.sources.files import Paths
-from dataloader.sources.sized import SizedFiles, Sizes
-from dataloader.sources.storage import Storage
-from dataloader.sources.tar_order import InOrder
-from dataloader.sources.tars import END, KEY, Archive
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.storage import Storage
+from dataloader.sources.records.sized import SizedFiles, Sizes
+from dataloader.sources.records.tar_order import InOrder
+from dataloader.sources.records.tars import END, KEY, Archive
 
 CHECKED_SHARDS = 8  # in which metadata is looked for in advance
 Decoders = dict[str, Callable[[bytes], Any]]

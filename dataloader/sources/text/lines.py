@@ -21,9 +21,9 @@ from dataloader.data.context import current_pass, notify
 from dataloader.data.streams import EncodedStream, Strata
 from dataloader.errors import ConfigError, DataError, nearest
 from dataloader.plan.shuffle import permute
-from dataloader.sources.files import GZIP_MAGIC, ZSTD_MAGIC, File, Paths, is_url
-from dataloader.sources.sharded import Files
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import GZIP_MAGIC, ZSTD_MAGIC, File, Paths, is_url
+from dataloader.sources.files.sharded import Files
+from dataloader.sources.files.storage import Storage
 
 CHUNK = 64 << 10  # bytes read at a time
 BLOCK, REMOTE_BLOCK = 256 << 10, 1 << 20  # bytes of a stratum that are read together

@@ -17,9 +17,9 @@ import numpy as np
 
 from dataloader.data.batch import Array, Indices
 from dataloader.errors import ConfigError
-from dataloader.sources.files import Paths, as_list
-from dataloader.sources.listing import local_matches
-from dataloader.sources.mapped import Mapped
+from dataloader.sources.files.file import Paths, as_list
+from dataloader.sources.files.listing import local_matches
+from dataloader.sources.files.mapped import Mapped
 
 log = logging.getLogger("dataloader")
 DEFAULT, WIDE = np.dtype(np.uint16), np.dtype("<u4")

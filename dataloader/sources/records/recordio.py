@@ -15,8 +15,8 @@ from dataloader.data.dataset import RandomDataset
 from dataloader.data.fields import stack_column
 from dataloader.errors import ConfigError
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.files import Paths
-from dataloader.sources.mapped import Mapped
+from dataloader.sources.files.file import Paths
+from dataloader.sources.files.mapped import Mapped
 
 log = logging.getLogger("dataloader")
 MAGIC = struct.pack("<I", 0xCED7230A)

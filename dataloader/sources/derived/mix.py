@@ -29,8 +29,8 @@ from dataloader.data.weights import Schedule, Weights
 from dataloader.errors import ConfigError, whole
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.combined import Combined, Source, compare_classes, pipeline_of
-from dataloader.sources.views import small_permutation
+from dataloader.sources.derived.combined import Combined, Source, compare_classes, pipeline_of
+from dataloader.sources.derived.views import small_permutation
 
 
 def mix(

@@ -22,10 +22,10 @@ from uuid import UUID, uuid5
 
 from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.remote.cache import Cache
-from dataloader.sources.remote.scratch import Scratch
-from dataloader.sources.remote.systems import Location
-from dataloader.sources.remote.web import Stat
+from dataloader.sources.files.remote.cache import Cache
+from dataloader.sources.files.remote.scratch import Scratch
+from dataloader.sources.files.remote.systems import Location
+from dataloader.sources.files.remote.web import Stat
 
 FRESH = 1.0  # seconds for which a version that was seen is taken to be current
 # What signs a URL for S3, GCS, CloudFront and Azure. It changes, and the object does not.

@@ -8,8 +8,8 @@ import numpy as np
 
 from dataloader.data.file_order import FileOrder
 from dataloader.data.streams import EncodedStream, is_built_in
-from dataloader.sources.files import File, Paths, is_url
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.file import File, Paths, is_url
+from dataloader.sources.files.storage import Storage
 
 
 class Files(EncodedStream):

@@ -9,9 +9,9 @@ from typing import Any
 
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted
-from dataloader.sources.files import Paths, as_list, is_url, name_of, parts_of, suffix_of
-from dataloader.sources.remote.systems import Location
-from dataloader.sources.remote.web import NAME_FILES
+from dataloader.sources.files.file import Paths, as_list, is_url, name_of, parts_of, suffix_of
+from dataloader.sources.files.remote.systems import Location
+from dataloader.sources.files.remote.web import NAME_FILES
 
 log = logging.getLogger("dataloader")
 MAX_CHECKED = 64  # of more URLs than this, only the first and last are looked up in advance

@@ -10,13 +10,13 @@ from functools import lru_cache, partial
 from typing import Any
 
 from dataloader.errors import ConfigError, byte_count, require
-from dataloader.sources import listing
-from dataloader.sources.files import File, Paths, is_url
-from dataloader.sources.listing import Found
-from dataloader.sources.remote.cache import Cache
-from dataloader.sources.remote.objects import Object
-from dataloader.sources.remote.scratch import Scratch, is_of_use, temporary_folder
-from dataloader.sources.remote.web import Stat
+from dataloader.sources.files import listing
+from dataloader.sources.files.file import File, Paths, is_url
+from dataloader.sources.files.listing import Found
+from dataloader.sources.files.remote.cache import Cache
+from dataloader.sources.files.remote.objects import Object
+from dataloader.sources.files.remote.scratch import Scratch, is_of_use, temporary_folder
+from dataloader.sources.files.remote.web import Stat
 
 # fsspec's caches are not safe for several processes, so ours stands in for them.
 _CACHED = re.compile(r"(simplecache|filecache|blockcache)::(?=.*://)")

@@ -30,7 +30,7 @@ from typing import Any
 from dataloader.data.batch import Fields
 from dataloader.data.blame import skippable
 from dataloader.errors import ConfigError, DataError
-from dataloader.sources.tars import END, KEY, METADATA, Archive, name_of
+from dataloader.sources.records.tars import END, KEY, METADATA, Archive, name_of
 
 AHEAD = 8  # samples in a row that must have every field before the held ones are served
 MOST_SAMPLES, MOST_BYTES = 32, 16 << 20  # held by each of the hundred or so shards that may be open

@@ -28,10 +28,10 @@ from dataloader.data.streams import (
 from dataloader.errors import ConfigError
 from dataloader.plan.stream.defaults import stream_sizes
 from dataloader.sources.arrays import in_bounds
-from dataloader.sources.combined import Combined, Source, compare_classes, pipeline_of
-from dataloader.sources.mix import Mix
-from dataloader.sources.parts import within_size
-from dataloader.sources.views import Streamed
+from dataloader.sources.derived.combined import Combined, Source, compare_classes, pipeline_of
+from dataloader.sources.derived.mix import Mix
+from dataloader.sources.derived.parts import within_size
+from dataloader.sources.derived.views import Streamed
 
 RANGE, MAX_RANGES = 1024, 64  # among streams, a random dataset is read as shards of so many samples
 TABLE_STRATA = 32  # an open one holds megabytes

@@ -26,9 +26,9 @@ from dataloader.data.stages import Stage, outcomes
 from dataloader.data.streams import is_encoded, is_sparse
 from dataloader.errors import ConfigError, DataError, whole
 from dataloader.plan.samplers import ListSampler
-from dataloader.sources import parts
-from dataloader.sources.concat import ConcatStream, joined, regrouping_verb
-from dataloader.sources.views import Permuted, Selected, Streamed
+from dataloader.sources.derived import parts
+from dataloader.sources.derived.concat import ConcatStream, joined, regrouping_verb
+from dataloader.sources.derived.views import Permuted, Selected, Streamed
 from dataloader.sources.wrapped import is_shuffled
 
 log = logging.getLogger("dataloader")

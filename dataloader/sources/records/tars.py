@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from dataloader.data.batch import Fields
 from dataloader.errors import DataError
-from dataloader.sources.files import GZIP_MAGIC, File, pass_over
+from dataloader.sources.files.file import GZIP_MAGIC, File, pass_over
 
 log = logging.getLogger("dataloader")
 KEY = "__key__"

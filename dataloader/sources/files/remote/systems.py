@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from dataloader.data import background
 from dataloader.errors import ConfigError, redacted, require
-from dataloader.sources.remote import web
-from dataloader.sources.remote.web import Answer, Stat
+from dataloader.sources.files.remote import web
+from dataloader.sources.files.remote.web import Answer, Stat
 
 T = TypeVar("T")
 PAUSES = (0.05, 0.2, 0.8, 2.0, 4.0)  # seconds before each retry

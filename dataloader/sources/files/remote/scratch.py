@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dataloader.sources.remote.cache import Cache, Downloader
+from dataloader.sources.files.remote.cache import Cache, Downloader
 
 LIMIT = 1 << 30  # bytes; a container may be evicted for filling its /tmp
 # Of one file. A range that is not exactly one piece is looked for in a listing of them all, and

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, TypeAlias
 from urllib.parse import unquote
 
 from dataloader.errors import redacted, require
-from dataloader.sources.ranged import Local
-from dataloader.sources.remote.download import Download
-from dataloader.sources.remote.objects import Object
-from dataloader.sources.remote.systems import links
+from dataloader.sources.files.ranged import Local
+from dataloader.sources.files.remote.download import Download
+from dataloader.sources.files.remote.objects import Object
+from dataloader.sources.files.remote.systems import links
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -1,0 +1,1 @@
+"""Datasets that are made of others: `mix` and `concat`, and `select`, `take` and `split`."""

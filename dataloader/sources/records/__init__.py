@@ -1,0 +1,1 @@
+"""WebDataset, TFRecord and RecordIO: files that hold one encoded sample after another."""

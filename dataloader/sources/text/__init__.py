@@ -1,0 +1,1 @@
+"""Text that is read by line or by file, and files of token ids."""
