@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.object_store import ENVIRONMENT, serving
-from dataloader.sources.remote import objects, systems
+from dataloader.sources.files.remote import objects, systems
 from tests.support import descendants
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the web for a newer release

@@ -326,7 +326,7 @@ class PipedStream(_Piped, StreamDataset):
 
 def _cutting() -> ModuleType:
     """The views are subclasses of the classes here, so they cannot be imported before these."""
-    from dataloader.sources import cutting
+    from dataloader.sources.derived import cutting
 
     return cutting
 

@@ -9,8 +9,8 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import WebDataset, from_generator
-from dataloader.sources import ranged
-from dataloader.sources.tars import Archive
+from dataloader.sources.files import ranged
+from dataloader.sources.records.tars import Archive
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_records import tar_of
 from tests.support import Numbers

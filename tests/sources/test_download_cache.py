@@ -12,16 +12,16 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Hive, Text, WebDataset
-from dataloader.sources.remote import cache as caches
-from dataloader.sources.remote import download, web
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.remote import cache as caches
+from dataloader.sources.files.remote import download, web
+from dataloader.sources.files.storage import Storage
 from tests.plan.stream.helpers import batches, column
 from tests.sources.test_tables import python, write
 from tests.support.stores import write_tar
 
 READ = """if True:
     import hashlib, resource, sys
-    from dataloader.sources.storage import Storage
+    from dataloader.sources.files.storage import Storage
 
     url, cache, most = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(most), int(most)))

@@ -8,7 +8,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Hive, LibSVM, Tokens, concat, mix
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.storage import Storage
 from tests.plan.stream.helpers import loading
 from tests.sources.test_tables import read, write
 

@@ -396,7 +396,7 @@ def test_token_windows(tmp_path, dtype):
 
 
 def test_more_token_files_than_may_be_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("dataloader.sources.mapped.MAX_OPEN", 2)
+    monkeypatch.setattr("dataloader.sources.files.mapped.MAX_OPEN", 2)
     for n in range(5):
         np.full(3, n, np.uint16).tofile(tmp_path / f"{n}.bin")
     assert everything(Tokens(tmp_path, 2))["data"].tolist() == [[n, n] for n in range(5)]

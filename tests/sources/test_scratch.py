@@ -14,8 +14,8 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import CSV, JSONL, Hive, WebDataset
-from dataloader.sources.remote import objects, scratch
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.remote import objects, scratch
+from dataloader.sources.files.storage import Storage
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_tables import write
 from tests.support import until

@@ -9,10 +9,10 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import WebDataset
-from dataloader.sources import tar_order
-from dataloader.sources.files import File
-from dataloader.sources.remote.objects import Object
-from dataloader.sources.tars import Archive
+from dataloader.sources.files.file import File
+from dataloader.sources.files.remote.objects import Object
+from dataloader.sources.records import tar_order
+from dataloader.sources.records.tars import Archive
 from tests.sources.test_records import tar_of
 
 COUNT = 150

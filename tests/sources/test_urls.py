@@ -26,8 +26,8 @@ from benchmarks.remote import needed
 from dataloader.data import spool
 from dataloader.datasets import CSV, JSONL, Hive, Text, WebDataset
 from dataloader.errors import redacted
-from dataloader.sources.remote import download, objects, web
-from dataloader.sources.storage import Storage
+from dataloader.sources.files.remote import download, objects, web
+from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables import formats
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_tables import python, read, write
