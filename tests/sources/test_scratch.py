@@ -114,7 +114,8 @@ def test_a_new_versions_bytes_are_not_kept_as_the_old_ones(store):
     for name in "old", "new":
         (store.root / name).write_text(name)
     storage = Storage(store.options)
-    file = storage.file(*storage.find("s3://b/old"))
+    with scratch.keeping():
+        file = storage.file(*storage.find("s3://b/old"))
     assert file.size() == 3
     (store.root / "new").replace(store.root / "old")
     with scratch.keeping(), pytest.raises(dl.ConfigError, match="has changed"):
