@@ -64,7 +64,8 @@ class Scope:
         random.seed(int.from_bytes(bits[:16]))
         np.random.seed(struct.unpack("<4I", bits[16:32]))
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(int.from_bytes(bits[32:]))
+            # Datasets put `torch.initial_seed()` in an int64. Draws use only its low 32 bits.
+            torch.default_generator.manual_seed(int.from_bytes(bits[32:]) % 2**63)
         if not owned:
             return
         # Numbered apart, so that finding one more borrowed generator changes no other's draws.
