@@ -4,6 +4,7 @@ from typing import Any
 
 from dataloader.client.loader import Loader
 from dataloader.client.options import Options
+from dataloader.client.prefetching import PrefetchingFeed
 from dataloader.client.service import check_batch_size
 from dataloader.plan.shares import LastBatch
 from dataloader.transport.address import Address
@@ -34,11 +35,12 @@ def connect(
     loader = Loader.__new__(Loader)
     loader._prepare(options)
     try:
-        feed = loader._shield.call(loader._attach, Address.parse(address, key), None)
+        shield = loader._shield
+        feed = shield.call(PrefetchingFeed, Address.parse(address, key), options, None, shield)
         spec = loader._settle(feed.greeting(options.timeout))
         check_batch_size(spec, loader._steps.last_batch == "pad", served=True)
     except BaseException:
         loader.close()
         raise
-    feed.protocol.lengths = loader._steps.lengths
+    loader._use(feed)
     return loader

@@ -11,8 +11,11 @@ from dataloader.client.queue import Answer, Wanted
 from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Position, Share, Steps
 from dataloader.plan.stream.marks import latest
+from dataloader.transport.parcels import Parcel
 
-Due = tuple[int, Answer | None]  # the batch to give next; without an answer, the share has ended
+# A batch's number, and what has come for it. With None, the share has ended before that number.
+Found = tuple[int, Answer | None]
+Due = tuple[int, Parcel | None]  # the same, once a failure has been ruled out
 
 
 @dataclass(slots=True)
@@ -48,7 +51,7 @@ class Cursor:
 
     def find(
         self, steps: Steps, get: Callable[[Share, int], Answer | None], count: int
-    ) -> Due | None:
+    ) -> Found | None:
         """What is due, among the next `count` batches of the share; None if it has not come."""
         numbers = _upcoming(steps, self.share, self.missing, self.number, count)
         for number in numbers:

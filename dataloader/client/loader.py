@@ -1,6 +1,5 @@
 """The loader that a training script iterates: epochs, checkpoints and the life of its feed."""
 
-import itertools
 import os
 import threading
 import warnings
@@ -12,34 +11,29 @@ from typing import Any, Self
 
 import msgspec
 
-from dataloader.client import commands
-from dataloader.client.cursor import Cursor, Due
+from dataloader.client.cursor import Cursor
 from dataloader.client.devices import Device
-from dataloader.client.feed import ServiceFeed
 from dataloader.client.inline import InlineFeed
+from dataloader.client.interface import Feed
 from dataloader.client.options import Options, from_environment
-from dataloader.client.queue import Wanted
+from dataloader.client.prefetching import PrefetchingFeed
 from dataloader.client.ranks import check_marks, check_ranks
 from dataloader.client.service import check_batch_size, settings_from, start_private
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch
-from dataloader.data.failure import Failure
 from dataloader.errors import ConfigError, DataError, ServiceError, whole
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan import checkpoint
 from dataloader.plan.describe import check_batching, describe
 from dataloader.plan.orders import Mark
 from dataloader.plan.samplers import GivenSampler
-from dataloader.plan.shares import LastBatch, Position, Span
+from dataloader.plan.shares import LastBatch, Position
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.marks import latest
-from dataloader.transport.address import Address
 from dataloader.transport.host import worker_count
 from dataloader.transport.parcels import Parcel
 
-Feed = ServiceFeed | InlineFeed
-MARKS_EVERY = 64  # batches; so often a rank copies the marks that a new coordinator would lack
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
@@ -119,7 +113,6 @@ class Loader:
         self._feed: Feed | None = None
         self._device: Device | None = None
         self._turn = 0  # the newest iterator's number
-        self._given = itertools.count(1)
 
     def _settle(self, spec: Spec | None = None) -> Spec:
         """On first use, ask the dataset for its size, and stand at the start."""
@@ -146,7 +139,7 @@ class Loader:
             if served:
                 self._shield.call(self._launch, frozen)
             else:
-                self._feed = InlineFeed(frozen)
+                self._use(InlineFeed(frozen))
         return feed or self._start()
 
     def _launch(self, frozen: FrozenPipeline) -> None:
@@ -154,14 +147,12 @@ class Loader:
             # An earlier call, whose caller was interrupted, may have done it.
             if self._feed is None:
                 service = start_private(frozen, self._shield.resources)
-                self._attach(service._address, frozen.spec, service._check)
+                address, check = service._address, service._check
+                self._use(PrefetchingFeed(address, self._options, frozen.spec, self._shield, check))
 
-    def _attach(self, address: Address, spec: Spec | None, *check: Any) -> ServiceFeed:
-        feed = ServiceFeed(address, self._options.hello(), spec, self._shield, *check)
-        if spec:
-            feed.protocol.lengths = self._steps.lengths
+    def _use(self, feed: Feed) -> None:
+        feed.follow(self._spec, self._steps)
         self._feed = feed
-        return feed
 
     # Taking batches
 
@@ -171,34 +162,11 @@ class Loader:
         There is no parcel at an epoch's end. With `repeat`, the cursor passes that by itself.
         """
         while True:
-            number, answer = due = cursor.due or self._fetch(feed, cursor)
-            if isinstance(answer, Failure):
-                assert isinstance(feed, ServiceFeed)
-                # In order, those after it go too: they may have failed for the same passing reason.
-                feed.forget(None if self._options.ordered else Span(cursor.share, number))
-                raise answer.error()
-            if answer or not self._steps.repeat:
+            number, parcel = due = cursor.due or feed.due(cursor)
+            if parcel or not self._steps.repeat:
                 cursor.due = due
-                return cursor, number, answer
+                return cursor, number, parcel
             cursor = cursor.following(self._steps)
-
-    def _fetch(self, feed: Feed, cursor: Cursor) -> Due:
-        if isinstance(feed, InlineFeed):
-            return feed.make(cursor, self._steps)
-        feed.protocol.stand_at(cursor.marks, jumped=not cursor.taken)
-        if not cursor.missing and (answer := feed.get(cursor.share, cursor.number)):
-            return cursor.number, answer
-        return self._wait(feed, cursor)
-
-    def _wait(self, feed: ServiceFeed, cursor: Cursor) -> Due:
-        def find() -> Due | None:
-            count = 1 if self._options.ordered else feed.protocol.room
-            return cursor.find(self._steps, feed.get, count)
-
-        return find() or feed.wait(find, partial(self._wanted, cursor), self._options.timeout)
-
-    def _wanted(self, cursor: Cursor, count: int) -> Wanted:
-        return cursor.wanted(self._steps, count, self._spec.reads_on)
 
     def _next(self, cursor: Cursor) -> tuple[Batch | None, Cursor]:
         """The next batch, or None at the end of the epoch, and the cursor to go on from.
@@ -224,25 +192,9 @@ class Loader:
             self._skips.report(skipped, cursor.skipped, reached, size)
             feed.clock.skipped += len(skipped)
         parcel.taken.add(number)
-        if isinstance(feed, ServiceFeed):
-            if feed.protocol.took():
-                feed.ask(partial(self._wanted, after))
-            if after.marks and not next(self._given) % MARKS_EVERY:
-                after.marks = self._all_marks(after, wait=False)
-            if device.ahead:
-                device.prepare(feed.protocol.queue.arrived(self._wanted(after, device.ahead)))
+        feed.gave(after, device)
         epoch = cursor.share.epoch
         return Batch(fields, index=index, size=size, pad=pad, epoch=epoch, step=number), after
-
-    def _all_marks(self, cursor: Cursor, wait: bool) -> Mapping[int, Mark]:
-        """Deliveries bring its own. The plan has other ranks', and knows which lanes have ended."""
-        feed, spec = self._feed, self._spec
-        # Only where stages drop samples can a lane's end lie far beyond its last one.
-        ends_matter = bool(spec.lanes and spec.lanes.recounted and not spec.endless)
-        if not (feed and cursor.marks) or (self._steps.world_size == 1 and not ends_matter):
-            return cursor.marks
-        with self._lock if isinstance(feed, InlineFeed) else nullcontext():
-            return latest(cursor.marks, feed.marks(Span(cursor.share, cursor.number), wait))
 
     def _open_device(self) -> Device:
         device = self._options.device(self._shield)
@@ -335,7 +287,10 @@ class Loader:
         elif cursor.taken and not self._options.ordered:
             raise ConfigError("with ordered=False, a state can be taken only between epochs")
         skipped = cursor.skipped if position.epoch == cursor.share.epoch else 0
-        marks = self._all_marks(cursor, wait=True)
+        marks = cursor.marks
+        if marks and (feed := self._feed):
+            with nullcontext() if feed.thread_safe else self._lock:
+                marks = feed.all_marks(cursor, wait=True)
         return checkpoint.save(spec, position, skipped, cursor.share.layout, marks.values())
 
     def load_state_dict(
@@ -353,14 +308,11 @@ class Loader:
     def scale(self, workers: int) -> None:
         """Set the number of workers in each pool. The batches stay the same."""
         self._shield.check_open()
-        if isinstance(self._feed, ServiceFeed):
-            commands.scale(self._feed.address, workers)
-        elif self._feed is None:
-            self._settings = msgspec.structs.replace(
-                self._settings, workers=worker_count(whole("workers", workers)), auto=False
-            )
+        if feed := self._feed:
+            feed.scale(workers)
         else:
-            raise ConfigError("this loader runs inline (workers=0), and has no pool to scale")
+            count = worker_count(whole("workers", workers))
+            self._settings = msgspec.structs.replace(self._settings, workers=count, auto=False)
 
     def stats(self) -> dict[str, Any]:
         """Where the time goes, as JSON-safe data with a one-sentence "verdict"."""
@@ -371,7 +323,7 @@ class Loader:
     def close(self) -> None:
         """Stop what this loader started, from any thread. Batches that you hold stay valid."""
         self._shield.close()
-        if isinstance(feed := self._feed, InlineFeed):
+        if feed := self._feed:
             feed.close()
         self._feed = None
         if self._settled:
