@@ -195,7 +195,7 @@ def test_a_process_killed_during_a_task_loses_nothing(key, tmp_path, role, monke
         victim.kill()
         until(lambda: set(descendants(role)) - {victim})
         # The task is held until the client has had time to reconnect and ask for what it lacks.
-        wanted = partial(loader._wanted, loader._cursor)
+        wanted = partial(loader._feed.wanted, loader._cursor)
         with pytest.raises(dl.ServiceError, match="no batch came"):
             loader._feed.wait(lambda: None, wanted, 0.4)
         gate.open()
