@@ -13,7 +13,7 @@ from dataloader.data.adapters import Adapter, viewed
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.grouping import Measure
 from dataloader.data.indexing import sample_at, transformed
-from dataloader.data.names import advice_on, fallback, is_ours, missing
+from dataloader.data.names import advice_on, fallback, is_our_method, missing
 from dataloader.data.packing import Packer
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage, Transform
@@ -298,7 +298,7 @@ class _Piped:
         if not (advice := advice_on(type(self), name)):
             return getattr(self._source if hasattr(self._source, name) else whole_, name)
         with suppress(AttributeError):  # a fallback asks here first, for the user's own
-            if not is_ours(found := getattr(whole_, name)):
+            if not is_our_method(found := getattr(whole_, name)):
                 return found
         raise AttributeError(advice)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import copies, fields, stages
-from dataloader.data.names import is_users
+from dataloader.data.names import has_own
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import StageFailure
 from dataloader.errors import DataError
@@ -21,7 +21,7 @@ def transformed(pipeline: Pipeline, samples: fields.Samples) -> fields.Samples:
 
 def sample_at(pipeline: Pipeline, index: Any) -> Any:
     source = pipeline.source
-    if pipeline.stages and is_users(source, "__getitem__"):
+    if pipeline.stages and has_own(source, "__getitem__"):
         samples: fields.Samples = [source[index]]
     else:
         if not hasattr(index, "__index__") or np.ndim(index):

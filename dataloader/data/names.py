@@ -11,11 +11,13 @@ from functools import update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from dataloader.data.authorship import is_ours
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Fallback:
-    """Like a method, it is also hidden by an instance's attribute. Without one, it gives advice."""
+    """Gives the user's member of its name if there is one, else `method`, else raises `advice`."""
 
     def __init__(self, method: Any = None, advice: str = "") -> None:
         self._method, self._advice = method, advice
@@ -40,7 +42,7 @@ class _Fallback:
         elif instance is not None and hasattr(kind, "__getattr__") and self._name[0] != "_":
             with suppress(AttributeError, KeyError):
                 # If it leads to another of our datasets, that one's verb would bypass this one.
-                if not is_ours(found := kind.__getattr__(instance, self._name)):
+                if not is_our_method(found := kind.__getattr__(instance, self._name)):
                     return found
         if self._method is None or (instance is None and _is_field(kind, self._name)):
             raise AttributeError(self._advice or self._name)
@@ -63,12 +65,11 @@ def advice_on(kind: type, name: str) -> str | None:
     return next((each._advice or name for each in found if isinstance(each, _Fallback)), None)
 
 
-def is_ours(value: Any) -> bool:
-    """Whether it is a method that we wrote."""
-    return isinstance(value, MethodType) and str(value.__module__).startswith("dataloader.")
+def is_our_method(value: Any) -> bool:
+    return isinstance(value, MethodType) and is_ours(value.__func__)
 
 
-def is_users(dataset: Any, name: str) -> bool:
+def has_own(dataset: Any, name: str) -> bool:
     """Whether the dataset has something of its own in place of a fallback."""
     return name in getattr(dataset, "__dict__", ()) or bool(_definers(type(dataset), name))
 
@@ -78,11 +79,14 @@ def _definers(kind: type, name: str) -> list[type]:
 
 
 def _is_real(kind: type, name: str) -> bool:
-    """Abstract methods are not, nor is the `__getitem__` of torch's base class, which raises."""
+    """Whether the class's member is a user's own, and works.
+
+    An abstract method does not, and neither does `__getitem__` in torch's base class, which raises.
+    """
     found = vars(kind)[name]
     return not (
         isinstance(found, _Fallback)
-        or kind.__module__.startswith("dataloader.")
+        or is_ours(kind)
         or getattr(found, "__isabstractmethod__", False)
         or (kind.__module__, kind.__name__) == ("torch.utils.data.dataset", "Dataset")
     )

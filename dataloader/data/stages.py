@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.authorship import is_ours
 from dataloader.data.batch import Fields
 from dataloader.data.context import notify
 from dataloader.data.fields import Ragged, Samples
@@ -324,8 +325,7 @@ def is_rowwise(part: Any) -> bool:
     if getattr(part, "rowwise", False) is not True:
         return False
     kind = type(part)
-    is_ours = kind.__module__.startswith("dataloader.")
-    return is_ours or "rowwise" in vars(kind) or "rowwise" in getattr(part, "__dict__", ())
+    return is_ours(kind) or "rowwise" in vars(kind) or "rowwise" in getattr(part, "__dict__", ())
 
 
 def not_rowwise() -> ConfigError:

@@ -12,6 +12,7 @@ from typing import Any
 
 from dataloader.data import background, copies, fields
 from dataloader.data.adapters import Adapter
+from dataloader.data.authorship import is_ours
 from dataloader.data.batch import Fields
 from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.fields import Samples
@@ -233,8 +234,7 @@ def is_built_in(dataset: Any) -> bool:
 
 @cache
 def _reads_our_way(kind: type) -> bool:
-    modules = (getattr(getattr(kind, name), "__module__", "") for name in _READING)
-    return all(module.startswith("dataloader.") for module in modules)
+    return all(is_ours(getattr(kind, name)) for name in _READING)
 
 
 def has_state(dataset: Any) -> bool:

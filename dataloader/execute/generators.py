@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.data.authorship import is_ours, is_users_code, package_of
 from dataloader.data.context import Borrowed, is_generator
-from dataloader.plan.signature import globals_named_by, is_own, package_of
+from dataloader.plan.references import enclosed_by, globals_named_by
 
 MAX_OBJECTS = 5000  # that are looked into
 MAX_ITEMS = 500  # of each list or dict, with those nested in it
@@ -25,7 +26,7 @@ _LEAVES = int | float | str | bytes | np.ndarray | np.generic | ModuleType | Non
 
 
 def borrowed_by(parts: Sequence[Any], owned: Sequence[Any]) -> list[Borrowed]:
-    """Those that datasets or transforms can reach, other than the `owned` and the global ones."""
+    """The generators that these datasets or transforms reach, but for `owned` and global ones."""
     torch = sys.modules.get("torch")
     skipped = [
         vars(random)["_inst"],
@@ -66,7 +67,7 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
     """Only the users' code is read, since a library's names lead everywhere."""
 
     def is_users(thing: Any) -> bool:
-        return is_own(thing) or package_of(thing) in packages
+        return is_users_code(thing) or package_of(thing) in packages
 
     if isinstance(value, MethodType):
         yield from (value.__self__, value.__func__)
@@ -77,11 +78,7 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, FunctionType):
-        enclosed = []
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # a variable that is not yet assigned
-                enclosed.append(cell.cell_contents)
-        yield from enclosed
+        yield from (enclosed := enclosed_by(value))
         if is_users(value):
             modules = (each for each in enclosed if isinstance(each, ModuleType) and is_users(each))
             yield from (value.__defaults__, value.__kwdefaults__)
@@ -92,7 +89,7 @@ def _inside(value: Any, packages: set[str]) -> Iterator[Any]:
             yield from (each for name, each in sorted(vars(kind).items()) if name != "__init__")
     elif (
         is_users(value)
-        or package_of(value) == "dataloader"
+        or is_ours(value)
         or callable(value)
         or hasattr(type(value), "__len__")
         or isinstance(value, SimpleNamespace)

@@ -7,11 +7,8 @@ it may be huge.
 import hashlib
 import heapq
 import re
-import sys
-import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -21,17 +18,17 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.adapters import fingerprint_of
+from dataloader.data.authorship import is_installed, is_ours, is_users_code, module_of
 from dataloader.data.dataset import Dataset
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage
+from dataloader.plan.references import enclosed_by, globals_named_by
 
 MAX_VALUES = 1000  # that are looked at in each part of a pipeline
 MAX_ITEMS = 32  # of each list or dict
 _SCALARS = int | float | complex | str | bytes | None
 _PATH = re.compile(r"(~|\.\.?)?/.|\w+://")
 _OURS = f"{Path(__file__).parents[1]}/"
-_STANDARD = re.escape(sysconfig.get_path("stdlib"))
-_INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^{_STANDARD}[/\\]|^<frozen ")
 
 
 def signature(pipeline: Pipeline, *facts: Any) -> str:
@@ -50,7 +47,7 @@ def code_digest(pipeline: Pipeline) -> str:
     Installed libraries are left out, since hosts may well have other versions of them.
     """
     code = (each for each in _walk(pipeline) if isinstance(each, CodeType))
-    own = {repr(_outline(each)) for each in code if not _INSTALLED.search(each.co_filename)}
+    own = {repr(_outline(each)) for each in code if not is_installed(each.co_filename)}
     return _digest(sorted(own))
 
 
@@ -71,7 +68,7 @@ def stamp(stages: Iterable[Stage]) -> str:
 
 
 def _is_library(code: CodeType) -> bool:
-    return bool(_INSTALLED.search(code.co_filename)) or code.co_filename.startswith(_OURS)
+    return is_installed(code.co_filename) or code.co_filename.startswith(_OURS)
 
 
 def _digest(values: Iterable[Any]) -> str:
@@ -129,9 +126,7 @@ def _walk(pipeline: Pipeline) -> Iterator[Any]:
 def _inside(value: Any) -> Iterator[Any]:
     if isinstance(value, FunctionType):
         yield from (value.__defaults__, value.__kwdefaults__)
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # a variable that is not yet assigned
-                yield cell.cell_contents
+        yield from enclosed_by(value)
         yield from _named_by(value)
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
@@ -139,9 +134,11 @@ def _inside(value: Any) -> Iterator[Any]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, type):
         for kind in value.__mro__:
-            if is_own(kind) or (_module(kind) == _module(value) and not _is_ours(kind)):
+            if is_users_code(kind) or (module_of(kind) == module_of(value) and not is_ours(kind)):
                 yield from _members(kind)
-    elif _is_ours(value) or is_own(value) or callable(value) or hasattr(type(value), "__len__"):
+    elif (
+        is_ours(value) or is_users_code(value) or callable(value) or hasattr(type(value), "__len__")
+    ):
         yield type(value)
         yield from getattr(value, "__dict__", {}).values()
 
@@ -160,52 +157,14 @@ def _members(kind: type) -> Iterator[Any]:
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
     """The constants, functions and classes that it uses, in its own module or the user's code."""
-    for name, value in () if _is_ours(function) else globals_named_by(function, is_own):
-        is_code = callable(value) and (is_own(value) or _module(value) == _module(function))
+    for name, value in () if is_ours(function) else globals_named_by(function, is_users_code):
+        is_code = callable(value) and (
+            is_users_code(value) or module_of(value) == module_of(function)
+        )
         if is_code or _is_constant(name, value):
             yield value
-
-
-def globals_named_by(
-    function: FunctionType, enters: Callable[[ModuleType], bool], *modules: ModuleType
-) -> Iterator[tuple[str, Any]]:
-    """What its names mean in its own module, in `modules`, and in those named that it `enters`."""
-    names, codes = set[str](), [function.__code__]
-    for code in codes:
-        names.update(code.co_names)
-        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    scopes = [function.__globals__, *map(vars, modules)]
-    for scope in scopes:
-        for name in sorted(names & scope.keys()):
-            if not isinstance(value := scope[name], ModuleType):
-                yield name, value
-            elif enters(value) and not any(vars(value) is each for each in scopes):
-                scopes.append(vars(value))
 
 
 def _is_constant(name: str, value: Any) -> bool:
     """Only by its name can a constant be told from a counter or a flag that changes with use."""
     return name.isupper() and isinstance(value, _SCALARS | tuple)
-
-
-def _module(thing: Any) -> str:
-    if isinstance(thing, ModuleType):
-        return thing.__name__
-    return str((thing if isinstance(thing, type | FunctionType) else type(thing)).__module__)
-
-
-def package_of(thing: Any) -> str:
-    return _module(thing).partition(".")[0]
-
-
-def _is_ours(thing: Any) -> bool:
-    return package_of(thing) == "dataloader"
-
-
-def is_own(thing: Any) -> bool:
-    """Whether it is the user's, and not from an installed library."""
-    module = sys.modules.get(_module(thing))
-    if module is None or _module(thing) == "__main__":
-        return True
-    file = vars(module).get("__file__")
-    return bool(file) and not _is_ours(thing) and not _INSTALLED.search(str(file))
