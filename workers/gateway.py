@@ -10,7 +10,7 @@ from dataloader.errors import ConfigError
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import Hub
-from dataloader.transport.parcels import Lease
+from dataloader.transport.leases import Lease
 from dataloader.transport.shm.inbox import Inbox
 from dataloader.transport.tcp.connections import MAX_THREADS, crypto_threads
 from dataloader.transport.tcp.keys import Key

@@ -16,8 +16,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from dataloader.coordinator.pools import OWN_POOL
 from dataloader.coordinator.server import PipelineServer
-from dataloader.coordinator.state import OWN_POOL
 from dataloader.errors import Error
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.transport.address import Address

@@ -3,9 +3,8 @@
 from typing import Any
 
 from dataloader.client.loader import Loader
-from dataloader.client.options import Options
+from dataloader.client.options import Options, check_batch_size
 from dataloader.client.prefetching import PrefetchingFeed
-from dataloader.client.service import check_batch_size
 from dataloader.plan.shares import LastBatch
 from dataloader.transport.address import Address
 from dataloader.transport.tcp.keys import KeyPath

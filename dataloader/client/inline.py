@@ -21,7 +21,8 @@ from dataloader.plan.orders import Mark, Order, Sample, Scan
 from dataloader.plan.shares import Share, Span
 from dataloader.transport import messages as m
 from dataloader.transport.codec import Arena
-from dataloader.transport.parcels import Lease, Parcel, by_batch
+from dataloader.transport.leases import Lease
+from dataloader.transport.parcels import Parcel, by_batch
 from dataloader.transport.reports import Report, SlowBatch
 
 TIDY_EVERY = 64  # the plan drops its old marks once in so many batches

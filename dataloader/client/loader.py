@@ -15,10 +15,10 @@ from dataloader.client.cursor import Cursor
 from dataloader.client.devices import Device
 from dataloader.client.inline import InlineFeed
 from dataloader.client.interface import Feed
-from dataloader.client.options import Options, from_environment
+from dataloader.client.options import Options, check_batch_size, from_environment, settings_from
 from dataloader.client.prefetching import PrefetchingFeed
 from dataloader.client.ranks import check_marks, check_ranks
-from dataloader.client.service import check_batch_size, settings_from, start_private
+from dataloader.client.service import start_private
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch

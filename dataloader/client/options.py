@@ -1,19 +1,22 @@
-"""The arguments that say how a client reads."""
+"""Checking the arguments of `Loader`, `serve` and `connect` that do not decide the samples."""
 
 import os
-from typing import Any
+from typing import Any, get_args
 
 from dataloader.client.devices import device_for
-from dataloader.client.service import check_last_batch
 from dataloader.errors import ConfigError, byte_count, flag, seconds, whole
+from dataloader.plan.orders import MAX_INDICES
 from dataloader.plan.shares import LastBatch, Steps
 from dataloader.plan.spec import Spec
-from dataloader.transport.messages import MAX_CREDITS, ClientHello
+from dataloader.transport.host import worker_count
+from dataloader.transport.messages import MAX_CREDITS, ClientHello, Settings
 
 PREFETCH_BYTES = 1 << 30
 
 
 class Options:
+    """How one client reads."""
+
     def __init__(
         self,
         rank: int | None,
@@ -56,6 +59,43 @@ class Options:
 
     def hello(self) -> ClientHello:
         return ClientHello("", self.world_size, self.prefetch, self.prefetch_bytes, rank=self.rank)
+
+
+def settings_from(
+    workers: int | str,
+    threads: int,
+    task_timeout: float,
+    worker_memory: int | str | None,
+    sharers: int = 1,
+) -> Settings:
+    """How the workers run. `sharers` is the number of loaders that share this host's cores."""
+    count = worker_count(workers, sharers)
+    memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
+    threads = whole("threads", threads, 1)
+    return Settings(
+        count, threads, seconds("task_timeout", task_timeout), memory, workers == "auto"
+    )
+
+
+def check_batch_size(spec: Spec, filled: bool, served: bool) -> None:
+    """Refuse a batch that could never be made. If `filled`, repeats bring it up to its size."""
+    size = spec.batch_size if filled or spec.size is None else min(spec.batch_size, spec.size)
+    if size <= MAX_INDICES:
+        return
+    if filled and (spec.size is None or size > spec.size):
+        why = "it would be filled up with repeats, which is done for"
+    elif served and not spec.lanes:
+        why = "unless a Loader has workers=0, a batch has"
+    else:
+        return
+    raise ConfigError(
+        f"batch_size is {spec.batch_size:,}, but {why} at most {MAX_INDICES:,} samples"
+    )
+
+
+def check_last_batch(last_batch: LastBatch | None) -> None:
+    if last_batch not in (None, *get_args(LastBatch)):
+        raise ConfigError(f'last_batch must be "keep", "pad" or "drop", got {last_batch!r}')
 
 
 def from_environment(name: str) -> int:

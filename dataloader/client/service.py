@@ -10,22 +10,20 @@ import sys
 import weakref
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, NoReturn, Self, get_args
+from typing import Any, NoReturn, Self
 
 import msgspec
 
 from dataloader.client import commands
+from dataloader.client.options import check_batch_size, check_last_batch, settings_from
 from dataloader.client.reservation import Reservation
-from dataloader.errors import ConfigError, ServiceError, byte_count, seconds, whole
+from dataloader.errors import ConfigError, ServiceError
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan.describe import check_batching, describe
-from dataloader.plan.orders import MAX_INDICES
 from dataloader.plan.samplers import GivenSampler
 from dataloader.plan.shares import LastBatch
-from dataloader.plan.spec import Spec
-from dataloader.transport import messages as m
 from dataloader.transport.address import Address
-from dataloader.transport.host import ONE_THREAD, require_files, worker_count
+from dataloader.transport.host import ONE_THREAD, require_files
 from dataloader.transport.tcp.keys import KeyPath
 
 CLOSE_WAIT = 10
@@ -139,42 +137,6 @@ def _stop(keeper: Any, lifeline: socket.socket, address: Address, owner: int) ->
     if keeper.wait() != 0 and not address.port:
         with suppress(ServiceError, ConfigError), open(address.lock(), "rb"):
             address.remove()
-
-
-def settings_from(
-    workers: int | str,
-    threads: int,
-    task_timeout: float,
-    worker_memory: int | str | None,
-    sharers: int = 1,
-) -> m.Settings:
-    count = worker_count(workers, sharers)
-    memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
-    threads = whole("threads", threads, 1)
-    return m.Settings(
-        count, threads, seconds("task_timeout", task_timeout), memory, workers == "auto"
-    )
-
-
-def check_batch_size(spec: Spec, filled: bool, served: bool) -> None:
-    """Refuse a batch that could never be made. If `filled`, repeats bring it up to its size."""
-    size = spec.batch_size if filled or spec.size is None else min(spec.batch_size, spec.size)
-    if size <= MAX_INDICES:
-        return
-    if filled and (spec.size is None or size > spec.size):
-        why = "it would be filled up with repeats, which is done for"
-    elif served and not spec.lanes:
-        why = "unless a Loader has workers=0, a batch has"
-    else:
-        return
-    raise ConfigError(
-        f"batch_size is {spec.batch_size:,}, but {why} at most {MAX_INDICES:,} samples"
-    )
-
-
-def check_last_batch(last_batch: LastBatch | None) -> None:
-    if last_batch not in (None, *get_args(LastBatch)):
-        raise ConfigError(f'last_batch must be "keep", "pad" or "drop", got {last_batch!r}')
 
 
 def serve(

@@ -6,19 +6,20 @@
 4. Nothing here is durable. A peer that we do not know is greeted, and tells us what it needs.
 
 This file only routes events. A credit is entered in the `CreditTable`, the `Dispatcher` puts it in
-a task for a worker of the `WorkerRegistry`, and the `Tracker` sees that task to its end.
+a task for a worker of the `WorkerRegistry`, and the `Tracker` sees that task to its end. The
+`PoolTable` looks after the pools that workers come from.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from dataloader.coordinator import advice
 from dataloader.coordinator.credits import CreditTable
 from dataloader.coordinator.dispatcher import Dispatcher
-from dataloader.coordinator.metrics import Metrics, Totals
+from dataloader.coordinator.metrics import Metrics
 from dataloader.coordinator.needs import Needs
 from dataloader.coordinator.pace import Costs
+from dataloader.coordinator.pools import OWN_POOL, PoolTable
 from dataloader.coordinator.records import Client, Worker
 from dataloader.coordinator.registry import WorkerRegistry
 from dataloader.coordinator.tracker import Tracker
@@ -27,12 +28,10 @@ from dataloader.plan.orders import Sample
 from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
-OWN_POOL = "local"
 PINGS_PER_TICK = 64
 # Pings pile up unread at a trainer that is stopped, until the kernel ends its connection. So the
 # longer a client has been silent, the rarer they are.
 PING_BACKOFF, RAREST_PING = 8, 60
-DEMAND_EVERY = 0.4
 Instruction = tuple[bytes, Any]  # send this message to that peer
 
 
@@ -64,12 +63,7 @@ class Coordinator:
         self.table = CreditTable(greet.spec.live, plan, self.costs, self.registry, self._send)
         parts = greet, plan, self.table, self.registry, self.needs, self._send, self.costs
         self.dispatcher, self.tracker = Dispatcher(*parts), Tracker(*parts)
-        self.metrics, self._told = Metrics(), Totals()
-        self.pools: dict[bytes, m.PoolHello] = {}
-        self._sizes: dict[str, int] = {}  # by name, so that a replaced pool gets its size back
-        self._data_ports: dict[bytes, m.DataPort] = {}
-        self._loading: set[bytes] = set()  # pools that have not said hello yet
-        self._code = ""  # the first pool's digest of the user's code
+        self.metrics, self.pools = Metrics(), PoolTable(greet.settings.workers, self._send)
         self._unpinged: list[bytes] = []
         self._contact: dict[bytes, tuple[float, float]] = {}  # silent since, and last pinged
 
@@ -94,17 +88,17 @@ class Coordinator:
                 pass  # it was meant for an earlier service, and our greeting is on its way
             case m.ClientHello():
                 self.table.hello(peer, event)
-                self._announce([self.table.clients[peer]])
+                self.pools.announce([self.table.clients[peer]])
             case m.Reach() if client:
                 client.reach = frozenset(event.pools)
                 self.table.review(client)
             case m.WorkerHello():
                 self.tracker.absent.pop(peer, None)
-                if not worker and self._has_our_code(event):
+                if not worker and self.pools.has_our_code(event):
                     self._join(Worker(peer, event.pool, event.affinity), now)
             case m.Loading():
-                self._loading.add(peer)
-            case m.PoolHello() if not self._has_our_code(event):
+                self.pools.loading.add(peer)
+            case m.PoolHello() if not self.pools.has_our_code(event):
                 self._send(peer, m.OtherCode())
             case m.PoolHello():
                 self._pool_hello(peer, event, now)
@@ -125,7 +119,7 @@ class Coordinator:
             case m.Because():
                 self._send(event.client, event)
             case m.Scale():
-                self._scale(peer, event)
+                self._send(peer, self.pools.scale(event))
             case Sampled():
                 self._plan.learn(event.need, event.answer)
                 self.needs.end(event.need)
@@ -133,7 +127,8 @@ class Coordinator:
                 self.tracker.tick(now)
                 self.table.drop_old_marks()
                 self._ping_some(now)
-                self._tell_demand()
+                may_shrink = self._plan.affinities.cheap_to_move
+                self.pools.tell_demand(self.metrics.totals, len(self.registry.workers), may_shrink)
             case Gone():
                 self._forget(peer, now)
             case _:
@@ -150,10 +145,6 @@ class Coordinator:
     def _send(self, peer: bytes, message: Any) -> None:
         self._out.append((peer, message))
 
-    def _has_our_code(self, hello: m.PoolHello | m.WorkerHello) -> bool:
-        self._code = self._code or hello.code
-        return hello.code in ("", self._code)
-
     def _join(self, worker: Worker, now: float) -> None:
         if worker.affinity is not None:
             for replaced in list(self.registry.holders.get(worker.affinity, ())):
@@ -163,10 +154,7 @@ class Coordinator:
     def _review_staffing(self, before: m.Staffing) -> None:
         """Tell the clients when workers come or go, so that they can say what they wait for."""
         if not self.registry.workers:
-            sizes = {OWN_POOL: self._greet.settings.workers}
-            sizes |= {hello.name: hello.workers for hello in self.pools.values()}
-            wanted = (self._sizes.get(name, size) for name, size in sizes.items())
-            self.registry.coming = bool(self._loading) or any(wanted)
+            self.registry.coming = self.pools.workers_are_coming()
         if self.registry.staffing() != before:
             for client in self.table.clients.values():
                 self.table.review(client)
@@ -177,20 +165,6 @@ class Coordinator:
         self.metrics.advance(now, len(self.registry.workers))
         self.metrics.client(timing)
         client.record(timing)
-
-    def _tell_demand(self) -> None:
-        lately = self.metrics.totals.since(self._told)
-        # Each worker must have had its say, or slow batches would look like idleness.
-        if (
-            lately.elapsed
-            and lately.clock > DEMAND_EVERY
-            and lately.made >= 2 * len(self.registry.workers)
-        ):
-            self._told = self.metrics.totals.since(Totals())
-            may_shrink = self._plan.affinities.cheap_to_move
-            for pool, hello in self.pools.items():
-                if hello.auto:
-                    self._send(pool, m.Demand(lately.waiting, lately.idle, may_shrink))
 
     def _explain(self, client: Client, batch: Span) -> None:
         sampling = Sample(batch.share.epoch) in self.needs.pending
@@ -203,7 +177,7 @@ class Coordinator:
 
     def _ping_some(self, now: float) -> None:
         """Only a failed send shows that a peer has gone, so all are pinged in rotation."""
-        known = self.pools, self._loading, self.table.clients, self.registry.workers
+        known = self.pools, self.pools.loading, self.table.clients, self.registry.workers
         peers = self._unpinged or [peer for each in known for peer in each]
         for _ in range(min(PINGS_PER_TICK, len(peers))):
             if (peer := peers.pop()) in self.table.clients:
@@ -215,10 +189,7 @@ class Coordinator:
         self._unpinged = peers
 
     def _forget(self, peer: bytes, now: float) -> None:
-        self.pools.pop(peer, None)
-        self._loading.discard(peer)
-        if self._data_ports.pop(peer, None):
-            self._announce(self.table.clients.values())
+        self.pools.leave(peer, self.table.clients.values())
         if client := self.table.clients.get(peer):
             self.table.remove(client)
             self.needs.excuse(client)
@@ -233,32 +204,4 @@ class Coordinator:
         if hello.name == OWN_POOL and self.metrics.totals.made:
             for worker in self.registry.workers:
                 self._send(worker, m.Ping())
-        self.pools[peer] = hello
-        self._loading.discard(peer)
-        if hello.data_port:
-            self._data_ports[peer] = hello.data_port
-            self._announce(self.table.clients.values())
-        if hello.name == OWN_POOL and not hello.auto:
-            self._sizes.setdefault(OWN_POOL, hello.workers)  # it may have been scaled before us
-        size = self._sizes.get(hello.name)
-        if size is not None and (hello.auto or size != hello.workers):
-            hello.auto = False
-            self._send(peer, m.Scale(size))
-
-    def _announce(self, clients: Iterable[Client]) -> None:
-        pools = m.Pools(list(self._data_ports.values()))
-        for client in clients:
-            if client.reach is not None:
-                self._send(client.id, pools)
-
-    def _scale(self, peer: bytes, scale: m.Scale) -> None:
-        names = {pool.name for pool in self.pools.values()}
-        if self._greet.settings.workers:
-            names.add(OWN_POOL)  # even while it is starting
-        chosen = names if scale.pool is None else names & {scale.pool}
-        self._sizes |= dict.fromkeys(chosen, scale.workers)
-        for pool, hello in self.pools.items():
-            if hello.name in chosen:
-                hello.auto = False
-                self._send(pool, m.Scale(scale.workers))
-        self._send(peer, m.Scaled(sorted(chosen)))
+        self.pools.join(peer, hello, self.table.clients.values())

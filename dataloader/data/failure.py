@@ -37,6 +37,11 @@ class Failure(msgspec.Struct, frozen=True, array_like=True):
             cause_text=printable(text),
         )
 
+    @property
+    def first_line(self) -> str:
+        """The message without the worker's traceback."""
+        return self.message.partition("\n")[0]
+
     def error(self) -> Error:
         error = (
             ServiceError(self.message)

@@ -1,45 +1,42 @@
 """A pipeline frozen into one shared file, from which any process gets private copies.
 
 Large arrays lie beside the pickles and are mapped copy-on-write, so a host pays for them once.
+
+    each part's pickle and arrays | the store | the spool | a `Manifest` | its length, in 8 bytes
+
+The store and the spool are memory that workers share. Until they use it, it is a hole in the file.
 """
 
-import io
-import marshal
 import mmap
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
-import cloudpickle
 import msgspec
 import numpy as np
 
 from dataloader.data.adapters import origin
-from dataloader.data.batch import Array
-from dataloader.data.context import is_generator
 from dataloader.data.failure import printable
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.spool import MOST_BYTES, Spool
 from dataloader.data.streams import PAGES
 from dataloader.errors import ConfigError
+from dataloader.execute.pickler import dump, explain_failure
 from dataloader.execute.store import SharedStore, table_size
 from dataloader.plan.spec import Spec
 from dataloader.transport import pickling
 from dataloader.transport.host import usable_memory
 from dataloader.transport.messages import Settings, log
-from dataloader.transport.shm.memory import MemoryFile, address_of, aligned, map_file, reserve
+from dataloader.transport.shm.memory import MemoryFile, aligned, map_file, reserve
 
-SHARED_FROM = 64 << 10
 CHUNK_BYTES = 8 << 20
 Range = tuple[int, int]
 
 
-class Contents(msgspec.Struct):
+class Manifest(msgspec.Struct):
     spec: Spec
     settings: Settings
     folder: bytes
@@ -47,20 +44,20 @@ class Contents(msgspec.Struct):
     parts: dict[str, list[Range]]  # each part's pickle, then its large arrays
     python: tuple[int, int]
     files: list[bytes]  # what the dataset names, for another host to check
-    store: Range  # for `dataset.cache()` and resident tables: a hole in the file until it is used
-    spool: Range  # the rest of that hole
+    store: Range  # for `dataset.cache()` and resident tables
+    spool: Range  # for recent downloads
 
 
 class FrozenPipeline:
-    """It owns `file`. The contents are at its end, followed by their length."""
+    """It owns `file`, and closes it."""
 
     def __init__(self, file: MemoryFile) -> None:
         self._file = file
         self.fd = fd = file.fd
         end = os.fstat(fd).st_size - 8
         length = int.from_bytes(os.pread(fd, 8, end))
-        self._contents = msgspec.msgpack.decode(os.pread(fd, length, end - length), type=Contents)
-        self.spec, self.settings = self._contents.spec, self._contents.settings
+        self._manifest = msgspec.msgpack.decode(os.pread(fd, length, end - length), type=Manifest)
+        self.spec, self.settings = self._manifest.spec, self._manifest.settings
 
     @classmethod
     def freeze(cls, pipeline: Pipeline, spec: Spec, settings: Settings) -> "FrozenPipeline":
@@ -69,21 +66,22 @@ class FrozenPipeline:
             log.warning(
                 "threads= is unused: %s is not a random dataset with thread_safe set", spec.name
             )
-        # Apart, since each shard needs a fresh source, and the coordinator only the sampling.
+        # The parts are pickled separately, because each shard of a stream needs a fresh copy of
+        # its source alone, and the coordinator needs only the sampling.
         verbs = replace(pipeline.with_sources(lambda _: None), sampling=None)
         values = {f"source {number}": source for number, source in enumerate(sources)}
         values |= {"verbs": verbs, "sampling": pipeline.sampling}
         try:
-            pickled = {name: _dump(value) for name, value in values.items()}
+            pickled = {name: dump(value) for name, value in values.items()}
         except Exception as error:
-            raise ConfigError(_explain(pipeline, sources, error)) from error
+            raise ConfigError(explain_failure(pipeline, sources, error)) from error
         size, places = 0, {}
         for name, part in pickled.items():
             places[name] = [(start := aligned(size), size := start + len(data)) for data in part]
         path = [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
         store = aligned(size), aligned(size) + aligned(_store_size(pipeline, spec))
         spool = store[1], store[1] + _spool_size(spec)
-        contents = Contents(
+        manifest = Manifest(
             spec,
             settings,
             os.getcwdb(),
@@ -101,12 +99,12 @@ class FrozenPipeline:
                     file.seek(start)
                     file.write(data)
             file.seek(spool[1])
-            file.write(file.write(msgspec.msgpack.encode(contents)).to_bytes(8))
+            file.write(file.write(msgspec.msgpack.encode(manifest)).to_bytes(8))
         return cls(memory)
 
     def chunk(self, offset: int) -> tuple[bytes, int | None]:
         """The bytes at `offset`, and where the next ones are. The hole is left out."""
-        hole, after = self._contents.store[0], self._contents.spool[1]
+        hole, after = self._manifest.store[0], self._manifest.spool[1]
         end = os.fstat(self.fd).st_size
         stop = min(offset + CHUNK_BYTES, hole if offset < hole else end)
         data = os.pread(self.fd, max(0, stop - offset), offset)
@@ -114,22 +112,22 @@ class FrozenPipeline:
 
     def lacking(self, remote: bool) -> str | None:
         """What this process would need in order to use the pipeline, if anything."""
-        if (python := self._contents.python) != sys.version_info[:2]:
+        if (python := self._manifest.python) != sys.version_info[:2]:
             return f"Python {python[0]}.{python[1]}, as the service has"
-        files = map(os.fsdecode, self._contents.files if remote else ())
+        files = map(os.fsdecode, self._manifest.files if remote else ())
         missing = next((file for file in files if not os.path.exists(file)), None)
         return missing and printable(f"{missing}, at the same path as on the service's host")
 
     def adopt_paths(self) -> None:
         """Find modules and relative paths as the process that froze the pipeline did."""
-        sys.path[:] = dict.fromkeys([*map(os.fsdecode, self._contents.path), *sys.path])
-        if os.path.isdir(self._contents.folder):
-            os.chdir(self._contents.folder)
+        sys.path[:] = dict.fromkeys([*map(os.fsdecode, self._manifest.path), *sys.path])
+        if os.path.isdir(self._manifest.folder):
+            os.chdir(self._manifest.folder)
 
     def load(self, part: str) -> tuple[Any, Sequence[Any]]:
         """A fresh copy of a part, and the random generators inside it."""
         memory = map_file(self.fd, mmap.MAP_PRIVATE)
-        value, generators = pickling.load([memory[a:b] for a, b in self._contents.parts[part]], 2)
+        value, generators = pickling.load([memory[a:b] for a, b in self._manifest.parts[part]], 2)
         return value, generators
 
     def close(self) -> None:
@@ -137,13 +135,13 @@ class FrozenPipeline:
 
     def store(self) -> SharedStore:
         """The memory of `dataset.cache()` or of resident tables. Unlike the parts, it is shared."""
-        return SharedStore(self.fd, *self._contents.store, _slots(self.spec))
+        return SharedStore(self.fd, *self._manifest.store, _slots(self.spec))
 
     def spool(self) -> Spool | None:
         """If the pipeline reads remote shards."""
         if not (groups := _remote_groups(self.spec)):
             return None
-        memory = map_file(self.fd, mmap.MAP_SHARED)[slice(*self._contents.spool)]
+        memory = map_file(self.fd, mmap.MAP_SHARED)[slice(*self._manifest.spool)]
         return Spool(memory, self.spec.layouts[0].count, min(groups), self.settings.task_timeout)
 
 
@@ -185,67 +183,3 @@ def _spool_size(spec: Spec) -> int:
 
 def _slots(spec: Spec) -> int:
     return PAGES * len(spec.lanes.readings) if spec.lanes else int(spec.identity["size"])
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, generators: list[Any], file: io.BytesIO, **options: Any) -> None:
-        self.generators = generators
-        super().__init__(file, **options)
-
-    def reducer_override(self, value: Any) -> Any:
-        if is_generator(value):
-            self.generators.append(value)
-        elif type(value) is CodeType:  # cloudpickle would drop the file name from tracebacks
-            return marshal.loads, (marshal.dumps(value),)
-        elif isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
-            raise TypeError(f"cannot copy the open file {getattr(value, 'name', value)!r}")
-        elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            if place := _place_in_file(value):
-                return _map_again, (*place, value.shape, value.dtype, value.strides)
-            # numpy would put the data of a strided array or a memmap inside the pickle.
-            return (np.asarray(value) if value.flags.forc else value.copy()).__reduce_ex__(5)
-        return super().reducer_override(value)
-
-
-def _dump(value: Any) -> list[memoryview]:
-    # The list fills as the value is pickled, and loads as the very objects that are in the value.
-    generators: list[Any] = []
-    return pickling.dump([value, generators], SHARED_FROM, partial(_Pickler, generators))
-
-
-def _place_in_file(array: Array) -> tuple[str, int] | None:
-    """The file and offset of a view of a memory map, which workers can map for themselves."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not isinstance(root, np.memmap) or root.mode == "c" or not array.size:
-        return None
-    offset = root.offset + address_of(array) - address_of(root)
-    return (str(root.filename), offset) if os.path.isfile(root.filename or "") else None
-
-
-def _map_again(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
-
-
-def _explain(pipeline: Pipeline, sources: list[Any], error: Exception) -> str:
-    """Name the attribute that cannot be copied."""
-    suspects = {type(each).__name__: each for each in map(origin, sources)}
-    suspects |= {stage.name: stage.function for each in pipeline.walk() for stage in each.stages}
-    suspects[type(pipeline.sampling).__name__] = pipeline.sampling
-    path: list[str] = []
-    while len(path) < 8 and (name := next((n for n, v in suspects.items() if _fails(v)), None)):
-        path.append(name)
-        suspects = getattr(suspects[name], "__dict__", {})
-    return (
-        f"{'.'.join(path) or 'the pipeline'} cannot be copied to the workers: {error}. Create "
-        "files, connections and locks in the dataset's open(), which runs in each worker"
-    )
-
-
-def _fails(value: Any) -> bool:
-    try:
-        _dump(value)
-    except Exception:
-        return True
-    return False

@@ -1,4 +1,9 @@
-"""Making batches from an order: read, transform, stack; and find the sample when that fails."""
+"""Making batches from an order: read the samples, transform them, and stack them in the arena.
+
+`PipelineMaker._run` does that for some rows. `_write_batch` calls it for one batch, and again
+without any bad samples. `_write_run` calls it once for several batches, where that gives the same
+bytes.
+"""
 
 import math
 import sys
@@ -14,7 +19,6 @@ import numpy as np
 from dataloader.data import fields, joining, stages
 from dataloader.data.adapters import origin
 from dataloader.data.batch import Fields, Indices
-from dataloader.data.blame import skippable
 from dataloader.data.context import Borrowed, Key, Scope, is_generator, listener
 from dataloader.data.dataset import Indexed, RandomDataset
 from dataloader.data.failure import Failed, Failure, Notice, NoticeKind
@@ -22,6 +26,7 @@ from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import StageFailure, is_rowwise, not_rowwise
 from dataloader.data.streams import Rearranged
 from dataloader.data.timing import Stopwatch
+from dataloader.execute.bad_samples import BadSamples
 from dataloader.execute.cache import Cache
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.execute.generators import borrowed_by
@@ -38,7 +43,6 @@ from dataloader.transport import codec
 from dataloader.transport.codec import Arena
 from dataloader.transport.messages import MAX_BYTES
 
-NEIGHBOURS = 64  # tried as a stand-in when every sample of a batch is skipped
 WATCHED = 4  # of a worker's first batches, in which torchvision's transforms are looked at
 WRAP_FIRST = (
     "To give these verbs to another library's dataset, wrap it: "
@@ -227,10 +231,14 @@ class PipelineMaker(Maker):
         return self._fuses
 
     def _write_batch(self, source: Rows, cut: Cut, arena: Arena, careful: bool) -> None:
+        """One batch. Repeats of its good rows stand for padding and for skipped samples.
+
+        With 4 samples and a pad of 1, the rows are 0 1 2 3 0. If row 1 fails and may be skipped,
+        the batch is made again from the rows 0 2 3 0 2, and its pad is 2.
+        """
         key, good, size = self._key(cut), np.arange(max(cut.count, 1)), cut.count + cut.pad
         if careful:
-            self._try_alone(source, good, key, noting=True)
-            self.note(f"{source.name(good)} together", None)
+            self._search(source, key).rehearse(good, self.note)
         skipped: list[str] = []
         while True:
             rows = good if len(good) == size else np.resize(good, size)
@@ -246,11 +254,14 @@ class PipelineMaker(Maker):
                     self._check_rows(columns, size)
                 facts = [size, cut.pad + len(skipped), skipped]
                 return self._send_batch(arena, columns, source.indices(rows), facts)
-            bad = self._culprits(source, rows, key, failure)
+            bad = self._search(source, key).behind(failure, rows)
             skipped += [text for row, text in bad.items() if row < cut.count]
             good = good[~np.isin(good, list(bad))]
             if not len(good):
-                good = self._stand_in(source, max(*bad, cut.count - 1) + 1, size, bad)
+                good = BadSamples.stand_in(max(*bad, cut.count - 1) + 1, size, bad)
+
+    def _search(self, source: Rows, key: Key) -> BadSamples:
+        return BadSamples(self._run, source, key, may_skip=self.spec.max_skipped is not None)
 
     def _check_rows(self, columns: Fields, size: int) -> None:
         if fields.common_length(columns) not in (None, size):
@@ -321,46 +332,6 @@ class PipelineMaker(Maker):
             self.watch.lap("stacking")
             return columns
 
-    def _try_alone(
-        self, source: Rows, rows: Indices, key: Key, noting: bool = False
-    ) -> dict[int, StageFailure]:
-        """The failures of the rows that fail by themselves."""
-        failures = {}
-        for row in np.unique(rows).reshape(-1, 1):
-            if noting:
-                self.note(source.name(row), _index(source, row))
-            try:
-                self._run(source, row, Scope(key))
-            except StageFailure as failure:
-                if failure.separable:
-                    failures[int(row[0])] = failure
-                    if self.spec.max_skipped is None and not noting:
-                        break
-        return failures
-
-    def _culprits(
-        self, source: Rows, rows: Indices, key: Key, failure: StageFailure
-    ) -> dict[int, str]:
-        """The rows to skip, each with the reason. Raises `Failed` if they cannot be skipped."""
-        culprits = {}
-        if failure.row is not None:
-            culprits = {int(rows[failure.row]): failure}
-        elif failure.separable:
-            culprits = self._try_alone(source, rows, key)
-        if not culprits:
-            raise Failed(_report(failure, source, rows)) from failure.__cause__
-        reports = {row: _report(why, source, np.array([row])) for row, why in culprits.items()}
-        for row, why in culprits.items():
-            if self.spec.max_skipped is None or not skippable(why.__cause__):
-                raise Failed(reports[row]) from why.__cause__
-        return {row: report.message.partition("\n")[0] for row, report in reports.items()}
-
-    def _stand_in(self, source: Rows, row: int, size: int, bad: dict[int, str]) -> Indices:
-        if row >= size + NEIGHBOURS:
-            last = next(iter(bad.values()))
-            raise Failed(Failure(f"a whole batch and {NEIGHBOURS} more samples failed; {last}"))
-        return np.array([row])
-
 
 def _send(arena: Arena, contents: list[Any], count: int) -> None:
     try:
@@ -377,13 +348,3 @@ def _unsendable(value: Any) -> bool:
     except (TypeError, ValueError):
         return True
     return False
-
-
-def _report(failure: StageFailure, source: Rows, rows: Indices) -> Failure:
-    assert failure.__cause__
-    return Failure.of(failure.__cause__, failure.stage, source.name(rows), _index(source, rows))
-
-
-def _index(source: Rows, rows: Indices) -> int | None:
-    indices = source.indices(rows) if len(rows) == 1 else None
-    return None if indices is None else int(indices[0])

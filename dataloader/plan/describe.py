@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap
 from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
-from dataloader.data.streams import Strata, is_built_in
-from dataloader.data.weights import Schedule
+from dataloader.data.streams import is_built_in
 from dataloader.errors import ConfigError, flag, whole
 from dataloader.plan.samplers import (
     BatchSampler,
@@ -32,7 +30,8 @@ from dataloader.plan.shares import LastBatch
 from dataloader.plan.signature import signature, stamp
 from dataloader.plan.spec import Spec, Weights
 from dataloader.plan.stream.defaults import lay_out
-from dataloader.plan.stream.layout import Lanes, Reading
+from dataloader.plan.stream.identity import full_identity, lane_stages, plain_identity, schedule_of
+from dataloader.plan.stream.layout import Lanes
 
 log = logging.getLogger("dataloader")
 MAX_STREAM_BATCH = 1 << 48  # so that positions in a stream stay within 64 bits
@@ -102,13 +101,8 @@ def describe(
     )
 
 
-def _schedule(pipeline: Pipeline) -> Schedule | None:
-    schedule = getattr(origin(pipeline.source), "schedule", None)
-    return schedule if isinstance(schedule, Schedule) else None
-
-
 def _weights(pipeline: Pipeline) -> Weights | None:
-    if not (schedule := _schedule(pipeline)):
+    if not (schedule := schedule_of(pipeline)):
         return None
     streams = isinstance(pipeline.source, Mixture)
     size = 1 if streams else origin(pipeline.source).size()
@@ -174,63 +168,26 @@ def _sampler_size(sampler: Sampler | BatchSampler, seed: int) -> int:
 def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spec]:
     layout = keeping_generators(partial(lay_out, given, spec.batch_size, shuffle, spec.seed))
     pipeline, lanes = layout.pipeline, layout.lanes
-    stages = tuple(stage for each in pipeline.walk() for stage in _in_lanes(each, each is pipeline))
+    stages = tuple(
+        stage for each in pipeline.walk() for stage in lane_stages(each, each is pipeline)
+    )
     lanes = msgspec.structs.replace(lanes, stamp=stamp(stages))
     identity = spec.identity | {"size": layout.size, "batch_size": spec.batch_size}
     if lanes.recounted or layout.first:
-        current = identity | {"lanes": lanes.count} | _parts(pipeline, iter(lanes.readings), "")
+        current = identity | full_identity(pipeline, lanes)
     else:
-        current = identity | _first_facts(lanes)
+        current = identity | plain_identity(lanes)
     if shuffle and not lanes.live:
         _warn_if_local(given, lanes)
     _warn_if_few(pipeline, lanes)
     changes: dict[str, Any] = {"size": layout.size, "identity": current, "layouts": (lanes,)}
     if layout.first:
         first = msgspec.structs.replace(layout.first, stamp=lanes.stamp)
-        changes |= {"layouts": (lanes, first), "first_identity": identity | _first_facts(first)}
+        changes |= {"layouts": (lanes, first), "first_identity": identity | plain_identity(first)}
     # An endless stream without epochs is read as `repeat` reads any other.
     changes["repeat"] = spec.repeat or (lanes.endless and layout.size is None)
     spec = msgspec.structs.replace(spec, grouped=pipeline.grouped, **changes)
     return replace(pipeline, sampling=layout.sizes), spec
-
-
-def _in_lanes(pipeline: Pipeline, outermost: bool) -> Any:
-    return pipeline.stages[: pipeline.in_lanes] if outermost else pipeline.stages
-
-
-def _first_facts(lanes: Lanes) -> dict[str, Any]:
-    (reading,) = lanes.readings
-    window = reading.window if reading.shuffled else 0
-    return {"shards": reading.shards, "lanes": lanes.count, "window": window}
-
-
-def _parts(pipeline: Pipeline, readings: Iterator[Reading], prefix: str) -> dict[str, Any]:
-    """What decides a lane's samples, apart from the user's code. A mix's sources go by name."""
-    verbs = []
-    for stage in _in_lanes(pipeline, not prefix):
-        if (told := fingerprint_of(stage.function)) or stage.recounts:
-            verbs.append(f"{stage.verb if stage.recounts else stage.name}({told or ''})")
-    verbs += ["cycle()"] * (pipeline.cycled and not prefix)
-    facts: dict[str, Any] = {f"{prefix}verbs": " ".join(verbs)} if verbs else {}
-    if prefix and (schedule := _schedule(pipeline)):  # only the outermost mix's weights may change
-        facts[f"{prefix}weights"] = str(schedule.steps)
-    if not isinstance(source := pipeline.source, Mixture):
-        return facts | {f"{prefix}reading": _told(source, next(readings))}
-    facts[f"{prefix}sources"] = ", ".join(source.pipelines)  # their order settles ties
-    for name, inner in source.pipelines.items():
-        facts |= _parts(inner, readings, f"{prefix}{name}.")
-    return facts
-
-
-def _told(source: Any, reading: Reading) -> str:
-    facts = {
-        "fingerprint": fingerprint_of(source),
-        "bytes": isinstance(source, Strata) and source.contents(),
-        "remote": reading.strata and reading.remote,  # its parts are others then
-    }
-    numbers = ("size", "shuffled", "block", "window", "shards", "groups", "mixed", "nbytes")
-    facts |= {name: getattr(reading, name) for name in numbers}
-    return " ".join([reading.name, *(f"{name}={value}" for name, value in facts.items() if value)])
 
 
 def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:

@@ -1,11 +1,8 @@
 """Deliveries as a client holds them: a layout is decoded once, and batches are sliced from it."""
 
 import math
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,63 +11,11 @@ from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.columns import Block, Lists, part, without_blocks
 from dataloader.plan.orders import Mark
 from dataloader.transport import codec
+from dataloader.transport.leases import Lease
 from dataloader.transport.messages import Delivery, Part
 from dataloader.transport.shm.memory import ALIGN, address_of, aligned, private_space
 
-T = TypeVar("T")
-MAX_HELD = 8  # slabs that only the trainer's views keep; further batches are copied out
 COPIED_TOGETHER = 64 << 10  # bytes of a small column; so a kept one holds no more than this
-
-
-class Leases(Generic[T]):
-    """Lends memory until its last view has died.
-
-    That may happen on any thread and at any instruction, so no Python code runs then: the weak
-    reference is only appended to a queue, which the owner empties.
-    """
-
-    def __init__(self) -> None:
-        self._lent: dict[int, tuple[weakref.ref[Array], T]] = {}
-        self._ended: deque[weakref.ref[Array]] = deque()
-        self._viewed: dict[int, weakref.ref[Lease]] = {}  # the trainer has been given views
-
-    def lend(self, memory: Array, receipt: T, shared: bool) -> "Lease":
-        buffer = np.frombuffer(memory.data, np.uint8)  # not a view, so it is its own views' base
-        watch = weakref.ref(buffer, self._ended.append)
-        self._lent[id(watch)] = watch, receipt
-        return Lease(buffer, memory, self._viewed, id(watch)) if shared else Lease(buffer)
-
-    def ended(self) -> Iterator[T]:
-        while self._ended:
-            self._viewed.pop(key := id(self._ended.popleft()), None)
-            yield self._lent.pop(key)[1]
-
-    def clear(self) -> None:
-        self._lent.clear()
-        self._ended.clear()
-
-
-@dataclass(eq=False)
-class Lease:
-    """The memory of one delivery. Every view of it keeps `buffer` alive."""
-
-    buffer: Array
-    slab: Array | None = None  # the shared mapping, which lasts from one lease to the next
-    viewed: "dict[int, weakref.ref[Lease]] | None" = None
-    key: int = 0
-    keep_slab: Callable[[], None] = lambda: None  # asks its worker to keep it longer when idle
-
-    def may_be_kept(self) -> bool:
-        """Whether the trainer may have views of it.
-
-        A lease dies when the queue is done with it. If its memory is still lent, it is being held.
-        """
-        if self.viewed is None or self.key in self.viewed:
-            return True
-        if sum(lease() is None for lease in self.viewed.copy().values()) >= MAX_HELD:
-            return False
-        self.viewed[self.key] = weakref.ref(self)
-        return True
 
 
 # A batch's fields, indices, size and pad, and a line for each sample that was skipped in it.

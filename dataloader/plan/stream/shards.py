@@ -115,7 +115,7 @@ class Shard:
                     failure = replace(failure, message=failure.message.replace("\n", hint, 1))
                 raise Failed(failure) from error
             limit = self._stream.max_shards, self._stream.scope
-            self._ended, text = True, failure.message.partition("\n")[0]
+            self._ended, text = True, failure.first_line
             self._stream.witness.notices.append(Notice.of("shard", text, *limit))
         if self._ended or self._offset == self.size:  # an open shard may hold megabytes
             self._dataset, self._next, self._has_state = None, None, False

@@ -175,7 +175,7 @@ class Staged(Windows):
         failure, share = Failure.of(error, stage.name, where, index), self._how.max_skipped
         if share is None or not skippable(error):
             raise Failed(failure) from error
-        self._dropped, line = self._dropped + 1, failure.message.partition("\n")[0]
+        self._dropped, line = self._dropped + 1, failure.first_line
         if self._dropped > math.ceil(
             share * (inputs := max(ASSUMED_LENGTH, self._taken + self._count))
         ):

@@ -12,8 +12,8 @@ from dataloader.data.batch import Array
 from dataloader.errors import ServiceError
 from dataloader.transport.address import restore_folder
 from dataloader.transport.host import out_of_files
+from dataloader.transport.leases import Lease, Leases
 from dataloader.transport.messages import Delivery, Malformed, Release
-from dataloader.transport.parcels import Lease, Leases
 from dataloader.transport.shm import memory
 from dataloader.transport.shm.channel import Channel, listen
 

@@ -23,7 +23,7 @@ from dataloader.transport.control import (
     new_context,
 )
 from dataloader.transport.host import usable_cores
-from dataloader.transport.parcels import Lease, Leases
+from dataloader.transport.leases import Lease, Leases
 from dataloader.transport.shm.memory import private_buffer
 from dataloader.transport.tcp.ports import Port
 
