@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import dataloader as dl
-from dataloader.transport.parcels import COPIED_TOGETHER, MAX_HELD
+from dataloader.transport.leases import MAX_HELD
+from dataloader.transport.parcels import COPIED_TOGETHER
 from tests.support import Numbers, Shards, Tally, descendants, script, slabs, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory maps")
