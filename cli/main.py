@@ -32,6 +32,12 @@ key_option = click.option(
 connect_option = click.option(
     "--connect", metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: {ADDRESS_DEFAULT}."
 )
+config_argument = click.argument(
+    "file", metavar="CONFIG", type=click.Path(readable=False, path_type=Path)
+)
+timeout_option = click.option(
+    "--timeout", metavar="SECONDS", default=3.0, help="How long to wait for an answer. Default: 3."
+)
 
 
 class Commands(click.Group):
@@ -72,7 +78,7 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("file", metavar="CONFIG", type=click.Path(readable=False, path_type=Path))
+@config_argument
 @click.option(
     "--bind", metavar="ADDRESS", help=f"{ADDRESS_HELP} Default: CONFIG's, {ADDRESS_DEFAULT}."
 )
@@ -203,12 +209,6 @@ def keygen(file: Path) -> None:
 
 
 # The next commands import their files when run, so that the others start without rich.
-config_argument = click.argument(
-    "file", metavar="CONFIG", type=click.Path(readable=False, path_type=Path)
-)
-timeout_option = click.option(
-    "--timeout", metavar="SECONDS", default=3.0, help="How long to wait for an answer. Default: 3."
-)
 
 
 @main.command()

@@ -2,6 +2,13 @@
 
 In a lane, documents and then rows are compact: narrow integers, and a flag for each token in place
 of positions and segments. That is a fifth of the bytes. `Unfold` writes the rest at the end.
+
+The documents [5, 6] and [7, 8, 9], with an `eos` of 2, in rows of 5:
+
+    input_ids       5 6 2 7 8    9 2 0 0 0
+    flags           1 0 0 1 0    0 0 2 0 0    1 starts a document, and 2 the padding
+    position_ids    0 1 2 0 1    0 1 0 0 0
+    segment_ids     1 1 1 2 2    1 1 0 0 0
 """
 
 from bisect import bisect_left, insort
@@ -16,13 +23,14 @@ import numpy as np
 
 from dataloader.data import fields, joining
 from dataloader.data.batch import Array, Fields, Indices
-from dataloader.data.columns import Lists, offsets_of
+from dataloader.data.columns import offsets_of
 from dataloader.data.context import empty, notify
 from dataloader.data.fields import IGNORED, Samples
 from dataloader.data.stages import Transform
 from dataloader.errors import ConfigError, flag, nearest, whole
 
-FLAGS = "position_ids"  # whose place they hold
+_INTEGERS, _NUMBERS = "iu", "biuf"  # numpy's kinds
+FLAGS = "position_ids"  # the flags use this name, since no field of the user's can keep it
 _MADE = FLAGS, "segment_ids"
 FIRST, PADDING = 1, 2  # the flags of a document's first token, and of a row's first unused one
 _TOKENIZE = "For text, add .map(transforms.Tokenize(...)) before .pack"
@@ -70,7 +78,7 @@ class Packer:
             raise ValueError(
                 f"there is no field {self.field!r} to pack; {nearest(self.field, columns)}{hint}"
             )
-        ids = _sequences(columns[self.field], "iu")
+        ids = _sequences(columns[self.field], _INTEGERS)
         if ids is None or any(each.ndim != 1 for each in ids):
             raise ValueError(
                 f"field {self.field!r} must be a list of integers in each sample. {_TOKENIZE}"
@@ -87,7 +95,7 @@ class Packer:
             self._choose(choice, columns, lengths)
         tokens = {self.field: self._joined(ids, self.eos, self._filler(self.field))}
         for name in choice.names:
-            other = _sequences(columns.get(name), "biuf")
+            other = _sequences(columns.get(name), _NUMBERS)
             if not other or list(map(len, other)) != lengths:
                 raise ValueError(self._misfit(name, columns))
             tokens[name] = self._joined(other, self._filler(name), self._filler(name))
@@ -110,7 +118,10 @@ class Packer:
         return self._pads.get(name, 0)
 
     def _choose(self, choice: Choice, columns: dict[str, Any], lengths: list[int]) -> None:
-        """Those in `pad`, and those as long as the tokens in most documents: one may be bad."""
+        """Choose the fields named in `pad`, and those as long as the tokens in most documents.
+
+        Not in all of them, because one bad document must not decide that a field is left out.
+        """
         shares = {
             name: sum(map(eq, _lengths(column), lengths)) / len(lengths)
             for name, column in columns.items()
@@ -237,13 +248,18 @@ def _columns(documents: Samples) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
 
 
+def _as_sequence(value: Any, kinds: str) -> Array | None:
+    """One sample's value as an array, if it is empty or a sequence of numbers of those kinds."""
+    array = value if type(value) is np.ndarray else fields.as_array(value)
+    if array is None or not array.ndim or (array.size and array.dtype.kind not in kinds):
+        return None
+    return array
+
+
 def _lengths(column: Any) -> list[int | None]:
-    """Of each sample's value, if that is a sequence of numbers."""
-    arrays = map(fields.as_array, column if fields.is_column(column) else ())
-    return [
-        len(each) if each is not None and each.ndim and each.dtype.kind in "biuf" else None
-        for each in arrays
-    ]
+    """Of each sample's value; None where that could not be packed."""
+    arrays = (_as_sequence(each, _NUMBERS) for each in (column if fields.is_column(column) else ()))
+    return [None if each is None else len(each) for each in arrays]
 
 
 def _sequences(column: Any, kinds: str) -> list[Array] | None:
@@ -252,10 +268,11 @@ def _sequences(column: Any, kinds: str) -> list[Array] | None:
         forms = {(each.dtype, each.ndim) for each in column}
         if all(ndim and dtype.kind in kinds for dtype, ndim in forms):
             return column
+    if not fields.is_column(column):
+        return None
     arrays = []
-    for value in column if isinstance(column, list | np.ndarray | Lists) else [None]:
-        array = value if type(value) is np.ndarray else fields.as_array(value)
-        if array is None or not array.ndim or (array.size and array.dtype.kind not in kinds):
+    for value in column:
+        if (array := _as_sequence(value, kinds)) is None:
             return None
         arrays.append(array)
     return arrays

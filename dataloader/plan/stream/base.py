@@ -1,11 +1,12 @@
 """What the plans for finite and endless streams share: lanes as affinities, and their marks."""
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dataloader.plan.interface import Affinities, Needed, Plan
-from dataloader.plan.orders import LaneKey, Mark, Piece, Scan
+from dataloader.plan.orders import Cut, LaneKey, Mark, Order, Piece, Scan
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.marks import Marks
@@ -33,6 +34,39 @@ class LanePlan(Plan):
     @abstractmethod
     def _offsets(self, share: Share, number: int) -> dict[LaneKey, int]:
         """How many samples each lane has given before that step, as far as can be told."""
+
+    def _run_in_each_lane(
+        self,
+        share: Share,
+        numbers: range,
+        lanes: int,
+        locate: Callable[[int], tuple[Cut, tuple[Piece, ...]]],
+    ) -> list[Order]:
+        """Orders for a rank's batches, while so many `lanes` give a batch each in turn.
+
+        `locate(n)` describes the batch that comes n after the first, counting those of all ranks.
+        With 4 lanes and 2 ranks, rank 0's batches 0 to 5 make two runs:
+
+            batch of the job    0  1  2  3  4  5  6  7  8  9  10
+            lane                0  1  2  3  0  1  2  3  0  1  2
+            rank 0's number     0     1     2     3     4     5     0, 2, 4 and 1, 3, 5
+        """
+        size, apart = self._spec.batch_size, numbers.step * share.world_size  # apart, in batches
+        period = lanes // math.gcd(lanes, apart)  # after so many, the rank is back in a lane
+        orders = []
+        for at in range(min(period, len(numbers))):
+            cut, pieces = locate(at * apart)
+            order = Order(
+                Span.of(share, numbers[at::period]),
+                pieces[-1].lane,
+                cut,
+                stride=period * apart * size,
+                pieces=pieces,
+                lane_stride=period * apart // lanes * size,
+                marks=self._marks_for(pieces),
+            )
+            orders.append(order)
+        return orders
 
     def openings(self, share: Share, number: int) -> list[Scan]:
         if not self.affinities.downloads:

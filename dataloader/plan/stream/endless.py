@@ -4,11 +4,9 @@ With `size`, epoch e is that sequence from sample e x size on. Where `size` is n
 batch size, a batch may then be the end of one lane's turn and the start of the next one's.
 """
 
-import math
-
 from dataloader.plan.interface import Planned, no_such_batch
-from dataloader.plan.orders import Cut, LaneKey, Order, Piece, cut_of
-from dataloader.plan.shares import Share, Span
+from dataloader.plan.orders import Cut, LaneKey, Piece, cut_of
+from dataloader.plan.shares import Share
 from dataloader.plan.stream.base import LanePlan
 from dataloader.plan.stream.lanes import ENDLESS
 from dataloader.plan.stream.layout import share_of
@@ -24,22 +22,12 @@ class EndlessPlan(LanePlan):
         # A run has only batches that lie wholly inside the epoch. Any other goes alone.
         apart = numbers.step * share.world_size  # in batches
         numbers = numbers[: max(1, (length - start - size) // (apart * size) + 1)]
-        period = lanes // math.gcd(lanes, apart)  # after so many, the rank is back in a lane
-        orders = []
-        for at in range(min(period, len(numbers))):
-            cut = self._cut(share, start + at * apart * size, length)
-            pieces = self._pieces(cut, length)
-            order = Order(
-                Span.of(share, numbers[at::period]),
-                pieces[-1].lane,
-                cut,
-                stride=period * apart * size,
-                pieces=pieces,
-                lane_stride=period * apart // lanes * size,
-                marks=self._marks_for(pieces),
-            )
-            orders.append(order)
-        return orders
+
+        def locate(later: int) -> tuple[Cut, tuple[Piece, ...]]:
+            cut = self._cut(share, start + later * size, length)
+            return cut, self._pieces(cut, length)
+
+        return self._run_in_each_lane(share, numbers, lanes, locate)
 
     def _cut(self, share: Share, start: int, length: int) -> Cut:
         if not self._spec.repeat:

@@ -1,6 +1,5 @@
 """The plan for a finite stream: a batch is pieces of lanes, and its affinity is the last one's."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -120,26 +119,17 @@ class FinitePlan(LanePlan):
         certain = rotation.batches - self._later_ranks(share)
         if spec.size is not None:
             certain = min(certain, (spec.size - cut.start) // size)
-        apart, lanes = numbers.step * share.world_size, len(rotation.firsts)  # in batches
-        numbers = numbers[: len(range(0, certain, apart))]
+        numbers = numbers[: len(range(0, certain, numbers.step * share.world_size))]
         if len(numbers) < 2:
             return []
-        period = lanes // math.gcd(lanes, apart)  # after so many, the rank is back in a lane
-        orders = []
-        for at in range(min(period, len(numbers))):
-            turns, place = divmod(at * apart, lanes)
-            first = rotation.firsts[place].moved(turns * size)
-            order = Order(
-                Span.of(share, numbers[at::period]),
-                first.lane,
-                Cut(cut.epoch, cut.start + at * apart * size, size),
-                stride=period * apart * size,
-                pieces=(first,),
-                lane_stride=period * apart // lanes * size,
-                marks=self._marks_for([first]),
-            )
-            orders.append(order)
-        return orders
+        firsts = rotation.firsts
+
+        def locate(later: int) -> tuple[Cut, tuple[Piece, ...]]:
+            turns, place = divmod(later, len(firsts))
+            piece = firsts[place].moved(turns * size)
+            return Cut(cut.epoch, cut.start + later * size, size), (piece,)
+
+        return self._run_in_each_lane(share, numbers, len(firsts), locate)
 
     def _single(self, share: Share, numbers: range, cut: Cut, pieces: list[Piece]) -> Planned:
         """The worker that reads the last piece makes the batch, and is sent the others."""
