@@ -124,6 +124,13 @@ class Mix(Combined):
         sources = [source.fingerprint() for source in self._sources[: len(self._turns)]]
         return f"{sources} {self._turns} shuffle={self._shuffle}"
 
+    def _late_sources(self) -> dict[str, str]:
+        """What `fingerprint` leaves out. A checkpoint compares those that it has drawn from."""
+        return {
+            each.name: f"{each.fingerprint()} {FileOrder.joined([each.dataset]).checksum}".strip()
+            for each in self._sources[len(self._turns) :]
+        }
+
     def _draw(self, positions: Indices) -> tuple[Indices, Indices]:
         """Each position's source, and how many turns that source has had before."""
         owners, turns = np.empty_like(positions), np.empty_like(positions)
