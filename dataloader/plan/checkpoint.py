@@ -15,7 +15,7 @@ from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.layout import share_of
 
-VERSION = 2  # version 1 is the same, without `file_order`, `weights` and `marks`
+VERSION = 2  # version 1 is the same, with none of the keys after `skipped`
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -26,6 +26,7 @@ class State(msgspec.Struct, omit_defaults=True):
     skipped: Count = 0
     file_order: str = ""
     weights: Steps = []
+    late_sources: dict[str, str] = {}
     marks: str = ""  # Base64 of zlib of msgpack: the lanes' stamp, and a list of marks
 
 
@@ -53,6 +54,8 @@ def save(
         state["file_order"] = spec.file_order
     if spec.weights:
         state["weights"] = [[start, dict(weights)] for start, weights in spec.weights.steps]
+        if spec.weights.late_sources:
+            state["late_sources"] = dict(spec.weights.late_sources)
     useful = (mark for mark in marks if spec.endless or mark.epoch >= position.epoch)
     if kept := sorted(useful, key=lambda mark: mark.key):
         data = msgspec.msgpack.encode((spec.layouts[layout].stamp, kept))
@@ -102,6 +105,7 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
                 "keep no order, unless they are sorted(). If files were only renamed or moved, and "
                 "so sort otherwise, the position is still right"
             )
+        _check_late_sources(spec, state, marks)
     except ConfigError as error:
         if strict:
             raise ConfigError(
@@ -152,7 +156,6 @@ def _marks(spec: Spec, layout: int, state: State) -> list[Mark] | None:
 def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
     if not (spec.weights and state.weights) or state.weights == spec.weights.steps:
         return
-    size = spec.weights.size
     if spec.weights.told_by == "marks":
         position = Position(state.epoch, state.samples)
         if stale_lanes(
@@ -162,12 +165,33 @@ def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
                 "the mix's weights have changed, and this state does not say how far all its lanes "
                 "had drawn. Load a list of all the ranks' states, with the stages as they were"
             )
+    check_agreement(state.weights, spec.weights.steps, _drawn_up_to(spec, state, marks))
+
+
+def _check_late_sources(spec: Spec, state: State, marks: list[Mark]) -> None:
+    """A source of a mix may be changed on a resume, until the job has begun to draw from it."""
+    for name, now in spec.weights.late_sources.items() if spec.weights else ():
+        if (then := state.late_sources.get(name, now)) == now:
+            continue
+        reached = _drawn_up_to(spec, state, marks)
+        if any(weights.get(name) for start, weights in state.weights if start < reached):
+            raise ConfigError(
+                f"the mix has already drawn from {name!r}, whose samples or order of files have "
+                f"changed since, so some would be repeated and lost: it was {then!r} and is {now!r}"
+            )
+
+
+def _drawn_up_to(spec: Spec, state: State, marks: list[Mark]) -> int:
+    """A position in a mix, from which on the state's job had drawn nothing."""
+    assert spec.weights
+    size = spec.weights.size
+    if spec.weights.told_by == "marks":
         reached = max((mark.mixed for mark in marks), default=0)
     elif spec.weights.told_by == "epochs":
         reached = state.epoch * size + (state.samples > 0)
     else:
         reached = state.epoch * (spec.size or 0) + state.samples
-    check_agreement(state.weights, spec.weights.steps, -(-reached // size) * size)
+    return -(-reached // size) * size
 
 
 def stale_lanes(

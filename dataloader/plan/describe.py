@@ -104,17 +104,16 @@ def describe(
 def _weights(pipeline: Pipeline) -> Weights | None:
     if not (schedule := schedule_of(pipeline)):
         return None
-    streams = isinstance(pipeline.source, Mixture)
-    size = 1 if streams else origin(pipeline.source).size()
+    if isinstance(pipeline.source, Mixture):
+        return Weights(schedule.steps, "marks" if pipeline.in_lanes else "samples", 1)
+    mix = origin(pipeline.source)
+    size, late = mix.size(), mix._late_sources()
     if pipeline.cycled:
-        direct = not pipeline.in_lanes and (streams or isinstance(pipeline.source, RandomDataset))
-        return Weights(schedule.steps, "samples" if direct else "marks", size)
-    in_order = type(pipeline.sampling) is SequentialSampler and pipeline.sampling.size() == size
-    return (
-        Weights(schedule.steps, "samples", 1)
-        if in_order
-        else Weights(schedule.steps, "epochs", size)
-    )
+        direct = not pipeline.in_lanes and isinstance(pipeline.source, RandomDataset)
+        return Weights(schedule.steps, "samples" if direct else "marks", size, late)
+    if type(pipeline.sampling) is SequentialSampler and pipeline.sampling.size() == size:
+        return Weights(schedule.steps, "samples", 1, late)
+    return Weights(schedule.steps, "epochs", size, late)
 
 
 def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:

@@ -10,11 +10,13 @@ from dataloader.plan.stream.layout import Lanes
 
 
 class Weights(msgspec.Struct, frozen=True):
-    """A mix's, and what tells how far into it a job has come."""
+    """A mix's weights, and how to work out from a state how far into the mix its job had come."""
 
     steps: Steps
     told_by: Literal["samples", "epochs", "marks"]
     size: int  # it is read in any order within stretches of so many positions
+    # A fingerprint of each source that has no weight at first, and so is not in the identity.
+    late_sources: dict[str, str] = {}
 
 
 class Spec(msgspec.Struct, frozen=True):
