@@ -17,7 +17,7 @@ ANSWER_WAIT = 3.0  # well inside Prometheus's own 10 s
 COUNTERS = {
     "batches": "Batches made.",
     "trainer_waited_seconds": "Time that trainers waited for a batch.",
-    "workers_waited_seconds": "Time that workers waited for a task.",
+    "workers_waited_seconds": "Time that workers waited for work.",
     "restarts": "Workers that were replaced.",
     "skipped": "Samples that skip_errors left out.",
 }

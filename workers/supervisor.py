@@ -127,9 +127,11 @@ class Supervisor:
         failed = not child.record.ready or (crashed and not working)
         self.failures = self.failures + 1 if failed else 0
         if self.failures >= self._patience:
-            when = "outside any task" if child.record.ready else "as it starts"
+            when = "while making no batch" if child.record.ready else "as it starts"
             when += f" ({note})" * bool(note)
-            raise ServiceError(f"the {self._role} keeps crashing {when}; the last one {report}")
+            raise ServiceError(
+                f"the {self._role} keeps crashing {when}; the last time, it {report}"
+            )
         if code or working:
             log.warning("%s %d %s; it is being replaced", self._role, pid, how)
 

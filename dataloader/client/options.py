@@ -31,7 +31,7 @@ class Options:
         if rank is None and world_size in (None, 1):
             if world_size is None and (found := from_environment("WORLD_SIZE")) > 1:
                 raise ConfigError(
-                    f"WORLD_SIZE is {found}, so pass rank= and world_size=: this process's share "
+                    f"WORLD_SIZE is {found}, so pass rank= and world_size=: this process's part "
                     "of the data, or rank=0, world_size=1 for all of it"
                 )
             rank, world_size = 0, 1

@@ -24,9 +24,9 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     if not lanes.sized and world > 1:
         if lanes.recounted:
             advice.append(
-                f"the stages of {name} change its count of samples, so every rank must read all of "
-                "it. Read it once with dl.serve and dl.connect; or for training, add .cycle(size), "
-                "whose epochs are not exact passes"
+                f"the pipeline on {name} drops, adds or packs samples, so every rank must read all "
+                "of it to find its own batches. Read it once with dl.serve and dl.connect; or for "
+                "training, add .cycle(size), whose epochs are not exact passes"
             )
         else:
             advice.append(
@@ -35,7 +35,7 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
             )
     elif world > 1 and not lanes.endless and spec.layouts[cursor.share.layout].readings[0].nbytes:
         log.warning(
-            "%s is shuffled in windows that cannot be skipped, so near an epoch's end every rank "
+            "%s is shuffled in a way that cannot skip samples, so near an epoch's end every rank "
             "may stop to read all of it. Read it once with dl.serve and dl.connect; or for "
             "training, add .cycle(size)",
             name,
@@ -43,10 +43,10 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     if lanes.endless and lanes.count % world:
         how = f"Set .interleave(lanes={-(-lanes.count // world) * world})"
         if cursor.position(steps) != (0, 0):
-            how = "A resumed run must keep its lanes, so read it once with dl.serve and dl.connect"
+            how = "A resumed run cannot change that number, so use dl.serve and dl.connect"
         advice.append(
-            f"{world} ranks do not divide the {lanes.count} lanes of {name}, so each lane is read "
-            f"by {world // math.gcd(world, lanes.count)} of them. {how}"
+            f"{name} is read as {lanes.count} parallel sequences. {world} ranks do not divide "
+            f"those evenly, so each is read by {world // math.gcd(world, lanes.count)} ranks. {how}"
         )
     if (
         lanes.endless
@@ -55,12 +55,12 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
         and spec.size % (step := spec.batch_size * world)
     ):
         advice.append(
-            f"size={spec.size} is no multiple of the {step} samples in a step, so later epochs' "
-            f"batches come from other lanes, which are then read twice. "
+            f"size={spec.size} is no multiple of the {step} samples in a step, so in later epochs "
+            "each rank must also read samples that are for other ranks. "
             f"Use size={-(-spec.size // step) * step}"
         )
     for text in advice:
-        warnings.warn(text, stacklevel=6)
+        warnings.warn(text, stacklevel=5)  # the `for` that asks for the first batch
 
 
 def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
@@ -72,7 +72,8 @@ def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     own = range((first // spec.batch_size + steps.rank) % apart, lanes.count, apart)
     if stale := stale_lanes(spec, position, cursor.marks, own, NEAR * spec.batch_size):
         warnings.warn(
-            f"this state has no marks for {len(stale)} of this rank's lanes, so they are read "
-            "again. Load this rank's own state, or a list of all the ranks' states",
+            f"resuming will be slow: this state does not say where this rank stood in {len(stale)} "
+            "of the stream's parallel sequences, so those are read again up to its position. Load "
+            "this rank's own state, or a list of all the ranks' states",
             stacklevel=3,
         )

@@ -97,7 +97,7 @@ class Service:
         with suppress(OSError):
             said += self._lifeline.recv(1 << 16)
         self.close()
-        ended = f"its keeper ended with status {self._keeper.returncode}"
+        ended = f"its supervising process ended with status {self._keeper.returncode}"
         self._reason = said.decode(errors="replace").strip() or ended
         raise ServiceError(f"the service has stopped: {self._reason}")
 

@@ -106,8 +106,8 @@ def _verdict(
     ):
         return (
             f"{waited}; {heaviest}, which only {_workers(lanes.count)} can share, so more would "
-            "not help; give the stream more shards or lanes, or move work from next to .map or "
-            ".flat_map"
+            "not help; give the stream more shards, raise .interleave(lanes=), or move work from "
+            "its next() to .map or .flat_map"
         )
     if recent.idle > IDLE:
         why = _why_idle(spec, workers, clients)
@@ -126,7 +126,10 @@ def _why_idle(spec: Spec, workers: int, clients: Collection[Client]) -> str:
                 f"the queue is too short; raise prefetch_bytes from {client.hello.prefetch_bytes}"
             )
     if spec.lanes and spec.lanes.count < workers:
-        return f"only {spec.lanes.count} can read the stream at once; give it more shards or lanes"
+        return (
+            f"only {spec.lanes.count} can read the stream at once; give it more shards, or raise "
+            ".interleave(lanes=)"
+        )
     return "batches are uneven or cost less than handing them over; raise prefetch or batch_size"
 
 

@@ -142,7 +142,9 @@ class RandomDataset(Dataset):
 
     thread_safe = False
     if not TYPE_CHECKING:
-        interleave = missing("only a stream has .interleave(); a random dataset has no lanes")
+        interleave = missing(
+            "only a stream has .interleave(); for a random order, pass shuffle=True"
+        )
 
     @abstractmethod
     def size(self) -> int:
@@ -252,7 +254,13 @@ class StreamDataset(Dataset):
     def interleave(
         self, lanes: int | None = None, window: int | None = None, memory: int | str | None = None
     ) -> Self:
-        """Set the number of lanes, the samples that each shuffles, and the memory of them all."""
+        """Set how the stream is read and shuffled. Each of these changes the order of its samples.
+
+        Args:
+            lanes: How many sequences are read in parallel. They give a batch each in turn.
+            window: How many samples each of them shuffles together.
+            memory: What they may hold together for shuffling, in bytes or as in "2GB".
+        """
         nbytes = None if memory is None else byte_count("memory", memory)
         given = {"lanes": lanes, "window": window, "memory": nbytes}
         return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})

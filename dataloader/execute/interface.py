@@ -54,7 +54,7 @@ class Maker(ABC):
         """Begin to download for pieces of lanes that it will be asked for."""
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
-        raise TypeError(f"{self.spec.name} has no lanes to scan")
+        raise TypeError(f"{self.spec.name} is not a stream")
 
 
 def _ignore(text: str, index: int | None) -> None:

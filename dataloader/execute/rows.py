@@ -120,7 +120,9 @@ class LaneRows:
         try:
             return self._join(self._parts)
         except ValueError as error:
-            raise Failed(Failure.of(error, "joining lanes", f"epoch {self._cut.epoch}")) from error
+            raise Failed(
+                Failure.of(error, "joining a batch's samples", f"epoch {self._cut.epoch}")
+            ) from error
 
     def indices(self, rows: Indices) -> None:
         return None

@@ -84,7 +84,10 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
     changed = [key for key in {**now, **then} if then.get(key) != now.get(key)]
     found = [_marks(spec, layout, each) for each in (state, *others)]
     marks = sorted((mark for each in found for mark in each or ()), key=lambda m: (m.have, m.until))
-    why = "its marks are damaged, or the stages that decide which samples there are have changed"
+    why = (
+        "its record of where reading stood is damaged, or a function that decides which samples "
+        "there are has changed"
+    )
     usable = None not in found
     try:
         if state.version == 1 and spec.corrections:
@@ -162,8 +165,8 @@ def _check_weights(spec: Spec, state: State, marks: list[Mark]) -> None:
             spec, position, {mark.lane: mark for mark in marks}, range(spec.layouts[0].count)
         ):
             raise ConfigError(
-                "the mix's weights have changed, and this state does not say how far all its lanes "
-                "had drawn. Load a list of all the ranks' states, with the stages as they were"
+                "the mix's weights have changed, and this state does not say how far all the ranks "
+                "had drawn. Load a list of all the ranks' states, with the transforms as they were"
             )
     check_agreement(state.weights, spec.weights.steps, _drawn_up_to(spec, state, marks))
 

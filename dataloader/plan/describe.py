@@ -199,8 +199,8 @@ def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
         if not reading.strata and mixed < min(shards, WELL_MIXED) and reading.groups > 1:
             log.warning(
                 "shuffle=True is only local for %s: a batch draws from %d of its %d shards. "
-                "That is enough if they were written in random order. If not, have fewer lanes mix "
-                'more, as with .interleave(lanes=%d, memory="1GiB")',
+                "That is enough if they were written in random order. If not, mix more shards at "
+                'once, as with .interleave(lanes=%d, memory="1GiB")',
                 *(reading.name, mixed, shards, max(1, min(shards // WELL_MIXED, WELL_MIXED))),
             )
 
@@ -211,7 +211,8 @@ def _warn_if_few(pipeline: Pipeline, lanes: Lanes) -> None:
         count = leaf.source.most_samples if is_built_in(leaf.source) else reading.size
         if lanes.endless and pipeline.packs and count and count < lanes.count:
             log.warning(
-                "%s has %d documents for %d lanes, so several lanes give the same rows at about "
-                "the same time. Cut it into more documents, or set .interleave(lanes=%d)",
+                "%s has %d documents for %d parallel sequences, so several of those give the same "
+                "rows at about the same time. Cut it into more documents, or set "
+                ".interleave(lanes=%d)",
                 *(reading.name, count, lanes.count, count),
             )

@@ -98,4 +98,5 @@ class Learnt(dict[int, T]):
 
 
 def no_such_batch(share: Share, number: int) -> Failure:
-    return Failure(f"{share} has no batch {number} in this pipeline", service=True)
+    whose = f"rank {share.rank} of {share.world_size}"
+    return Failure(f"{whose} has no batch {number} in epoch {share.epoch}", service=True)

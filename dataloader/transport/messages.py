@@ -239,7 +239,7 @@ class ClientHello(ToCoordinator):
 
 def _check_credits(*lists: list[Span]) -> None:
     if any(sum(span.count for span in spans) > MAX_CREDITS for spans in lists):
-        raise ValueError(f"it has more than {MAX_CREDITS} credits")
+        raise ValueError(f"it asks for more than {MAX_CREDITS} batches")
 
 
 class Pools(ToPeer):

@@ -122,7 +122,10 @@ def _shards(source: Any, seed: int, shuffle: bool, sized: bool) -> Reading:
 def _lane_count(pipeline: Pipeline, sizes_of: SizesOf) -> int:
     asked = {each.lanes for each in pipeline.walk()} - {None}
     if len(asked) > 1:
-        raise ConfigError(f"a mix and its sources share their lanes, but ask for {asked} of them")
+        raise ConfigError(
+            f"a mix and its sources need the same .interleave(lanes=), but have {asked}. Set it "
+            "only on the mix"
+        )
     sources = [leaf.source for leaf in pipeline.leaves()]
     count = asked.pop() if asked else None
     # A pool of `batch_by` ends with its pass, so its lanes must not be short even if cycled.

@@ -14,7 +14,7 @@ from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure
 from dataloader.plan.shuffle import permute, permute_at
-from dataloader.plan.stream.layout import Reading, share_of
+from dataloader.plan.stream.layout import Reading, lane_name, share_of
 from dataloader.plan.stream.windows import Source
 
 MIN_PASS = 32  # samples in a lane; shorter passes share a window
@@ -80,7 +80,7 @@ class Indexed(Source):
             return self._read(indices)
         except Exception as error:
             raise Failed(
-                Failure.of(error, f"{self._reading.name}.next", f"lane {self._lane}")
+                Failure.of(error, f"{self._reading.name}.next", lane_name(self._lane))
             ) from error
 
     def skip(self, count: int) -> int:

@@ -14,7 +14,7 @@ from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.plan.shuffle import sort_by_hash
-from dataloader.plan.stream.layout import deal
+from dataloader.plan.stream.layout import deal, lane_name
 from dataloader.plan.stream.shards import Shard, Stream
 from dataloader.plan.stream.windows import Source
 
@@ -208,7 +208,7 @@ class Interleaved(Source):
             return joining.join(parts, rows) if parts else []
         except ValueError as error:
             stage = f"{self._reading.name}.next"
-            raise Failed(Failure.of(error, stage, f"lane {self._group}")) from error
+            raise Failed(Failure.of(error, stage, lane_name(self._group))) from error
 
 
 def _promised(claim: Claim) -> tuple[int, int]:

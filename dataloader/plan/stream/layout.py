@@ -96,10 +96,15 @@ def share_of(total: int, lane: int, lanes: int, block: int) -> int:
     return rounds * block + min(block, max(0, rest - lane * block))
 
 
+def lane_name(lane: int) -> str:
+    """What messages call it, since users need not know of lanes."""
+    return f"parallel sequence {lane}"
+
+
 def nothing_left(name: str, inputs: int | None = None) -> str:
     if inputs == 0:
         return f"{name} has no samples, so it cannot be cycled or mixed"
-    seen = "" if inputs is None else f" in a lane that has read {inputs:,}"
+    seen = "" if inputs is None else f" of the {inputs:,} that one parallel sequence has read"
     return (
         f"no sample of {name} is left{seen}. Check that it has samples, and that .filter(), "
         ".flat_map() and .skip_errors() keep some; leave out files of which they keep none"

@@ -15,7 +15,7 @@ from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture
-from dataloader.plan.stream.layout import share_of
+from dataloader.plan.stream.layout import lane_name, share_of
 from dataloader.plan.stream.staging import WINDOW
 from dataloader.plan.stream.windows import Chain, Slices, Source
 
@@ -86,7 +86,7 @@ class Mixed(Source):
                 samples, self._source_field, [names[n] for n in owners.tolist()]
             )
         except (ValueError, TypeError) as error:
-            raise Failed(Failure.of(error, "mix", f"lane {self._lane}")) from error
+            raise Failed(Failure.of(error, "mix", lane_name(self._lane))) from error
 
     def _at_hand(self, owners: Indices) -> int:
         """How many of these can be taken without another window of any source.

@@ -16,6 +16,7 @@ from dataloader.data.context import Key, Scope
 from dataloader.data.failure import ASSUMED_LENGTH, Failed, Failure, Notice
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure, made_of
+from dataloader.plan.stream.layout import lane_name
 from dataloader.plan.stream.windows import Slices, Windows, Witness
 
 # Inputs at a time. Few, so that the work comes evenly and little is lost with a worker; enough
@@ -24,8 +25,9 @@ WINDOW = 32
 PACKED_WINDOW = 256  # where packing is all that is done
 FEW = 64
 _TOO_FEW = (
-    f"a lane has ended with under {FEW} samples for .pack or .batch_by, so its rows or batches may "
-    "be far from full. If the whole dataset is small, add .interleave(lanes=1)"
+    f"the stream is read as parallel sequences, and one has ended with under {FEW} samples for "
+    ".pack or .batch_by, so its rows or batches may be far from full. If the whole dataset is "
+    "small, add .interleave(lanes=1)"
 )
 _BRIEF = reprlib.Repr()
 _BRIEF.maxdict, _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = 8, 60, 60, 2
@@ -49,7 +51,7 @@ class Staged(Windows):
 
     def __init__(self, inner: Windows, how: Stages, key: Key, lane: int, witness: Witness) -> None:
         self._slices, self._how, self._key = Slices(inner), how, key
-        self._lane, self._witness = lane, witness
+        self._name, self._witness = lane_name(lane), witness
         self._random = bool(how.owned) or any(stage.random for stage in how.stages)
         self._packs = how.stages[0].verb == "pack"
         self._inputs_at_once = PACKED_WINDOW if self._packs else WINDOW
@@ -170,7 +172,7 @@ class Staged(Windows):
                 where = self._how.place(record)
                 index = int(record["index"]) if isinstance(record, dict) else None
             else:  # its place in a shuffled lane would not help to find it
-                where = f"input {self._taken + origin} of lane {self._lane} ({_outline(record)})"
+                where = f"input {self._taken + origin} of {self._name} ({_outline(record)})"
         where = "a sample" if where in str(error) else where
         failure, share = Failure.of(error, stage.name, where, index), self._how.max_skipped
         if share is None or not skippable(error):
@@ -180,7 +182,7 @@ class Staged(Windows):
             share * (inputs := max(ASSUMED_LENGTH, self._taken + self._count))
         ):
             message = (
-                f"{self._dropped} samples have failed in lane {self._lane}, more than "
+                f"{self._dropped} samples have failed in {self._name}, more than "
                 f"skip_errors(max_share={share:g}) allows of {inputs}. The last: {line}"
             )
             raise Failed(Failure(message, stage=failure.stage)) from error
@@ -188,7 +190,7 @@ class Staged(Windows):
         self._witness.notices.append(Notice.of("sample", line))
 
     def _window(self) -> str:
-        return f"inputs {self._taken} to {self._taken + self._count - 1} of lane {self._lane}"
+        return f"inputs {self._taken} to {self._taken + self._count - 1} of {self._name}"
 
 
 def _outline(sample: Any) -> str:

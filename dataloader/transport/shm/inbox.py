@@ -86,7 +86,7 @@ class Inbox:
                         mapped = memory.map_shared(file.fileno())
                     slabs[message.slab] = np.frombuffer(mapped, np.uint8)
                 if (slab := slabs.get(message.slab)) is None:
-                    channel.refuse(Malformed(f"slab {message.slab} is unknown"))
+                    channel.refuse(Malformed(f"shared buffer {message.slab} is unknown"))
                     break
                 yield message, self._lend(slab, channel, Release(message.slab))
         except ServiceError:

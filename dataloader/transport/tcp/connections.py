@@ -120,7 +120,7 @@ class DataConnections:
             elif not connection.reported and now - connection.since > REPORTED_AFTER:
                 connection.reported = True
                 m.log.warning(
-                    "cannot reach the pool at %s, so it gets none of this client's tasks. "
+                    "cannot reach the pool at %s, so it makes no batches for this trainer. "
                     "Check its --bind and --advertise, and any firewall",
                     connection.port,
                 )
