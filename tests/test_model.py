@@ -17,7 +17,7 @@ import dataloader as dl
 from tests.support import Shards
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(must read all|do not divide|no multiple|no marks)"
+    "ignore:.*(must read all|do not divide|no multiple|resuming will be slow)"
 )
 EPOCHS = 2
 

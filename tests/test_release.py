@@ -59,7 +59,7 @@ from tests.support.stores import write_tar
 
 RECORD = Path(__file__).parent / "fixtures/release-digests.json"
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(must read all|do not divide|no multiple|no marks)"
+    "ignore:.*(must read all|do not divide|no multiple|resuming will be slow)"
 )
 
 

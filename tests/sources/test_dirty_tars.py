@@ -74,7 +74,7 @@ def test_too_many_dropped_samples_are_an_error():
     data = Numbers(5000).map(lambda sample: {"label": 1 // int(sample["label"] % 50)}).filter(bool)
     assert len(column(batches(data.skip_errors(0.03), 100))) == 4900
     with pytest.raises(
-        dl.DataError, match=r"11 samples have failed in lane \d.*0.01\) allows of 1000"
+        dl.DataError, match=r"11 samples have failed in parallel sequence \d.*0.01\) allows of 1000"
     ):
         batches(data.skip_errors(0.01), 100)
     with pytest.raises(dl.DataError, match="failed on sample 0") as caught:

@@ -199,7 +199,7 @@ def test_what_was_skipped_is_told_when_nothing_is_left(tmp_path, caplog):
 def test_fewer_books_than_lanes_are_warned_of(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("a book")
     dl.Loader(Text(tmp_path, by="file").pack(8).cycle()).state_dict()
-    assert "1 documents for 64 lanes" in caplog.text
+    assert "1 documents for 64 parallel sequences" in caplog.text
 
 
 class Double(dl.transforms.TensorTransform):

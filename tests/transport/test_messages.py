@@ -220,11 +220,11 @@ BAD_BYTES = {
     "oversized": (b"\xff" * 64, "it has "),
     "unknown slab": (
         framed(m.encode(m.Delivery(9, False, *DELIVERED))),
-        "slab 9 is unknown",
+        "shared buffer 9 is unknown",
     ),
     "no descriptor": (
         framed(m.encode(m.Delivery(9, True, *DELIVERED))),
-        "slab 9 is unknown",
+        "shared buffer 9 is unknown",
     ),
 }
 

@@ -36,7 +36,9 @@ def loading(data, batch_size=None, state=None, workers=0, **options):
         warnings.catch_warnings(),
         dl.Loader(data, batch_size, workers=workers, **options) as loader,
     ):
-        warnings.filterwarnings("ignore", ".*(must read all|do not divide|no multiple|no marks)")
+        warnings.filterwarnings(
+            "ignore", ".*(must read all|do not divide|no multiple|resuming will be slow)"
+        )
         if state:
             loader.load_state_dict(json.loads(json.dumps(state)))
         yield loader

@@ -221,9 +221,9 @@ def test_another_ranks_state_is_warned_of_and_a_list_is_cheap(tmp_path):
     expected = first(states[1], 2)
     assert first(states, 4) == expected
     assert counted.work() < 0.05 * so_far
-    with pytest.warns(match="no marks for 2 of this rank's lanes"):
+    with pytest.warns(match="where this rank stood in 2 of"):
         assert first(states[0], 2) == expected
-    with pytest.warns(match="must keep its lanes.*serve"):
+    with pytest.warns(match="cannot change that number.*serve"):
         assert first(states, 3) == expected
     with pytest.raises(dl.ConfigError, match="not from one step"):
         first([states[0], states[1] | {"samples": 8}], 2)

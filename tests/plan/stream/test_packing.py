@@ -120,7 +120,7 @@ def test_a_bad_document_is_named_or_dropped(sample, options, message):
     good = {"input_ids": [5], "labels": [5]}
     data = from_generator(lambda: [good, sample, good]).pack(8, **options).interleave(lanes=1)
     with pytest.raises(
-        dl.DataError, match=f"pack failed on input 1 of lane 0 .{{'input_id.*{message}"
+        dl.DataError, match=f"pack failed on input 1 of parallel sequence 0 .{{'input_id.*{message}"
     ):
         batches(data)
     assert column(batches(data.skip_errors()), "input_ids")[0].count(5) == 2
@@ -139,7 +139,7 @@ def test_one_odd_document_is_bad_and_takes_no_field_from_the_others(at, odd):
     documents = [{"input_ids": [5, 6], "mask": [0, 1]} for _ in range(300)]
     documents.insert(at, {"input_ids": [7, 7]} | odd)
     data = from_generator(lambda: documents).pack(4).interleave(lanes=1)
-    with pytest.raises(dl.DataError, match=f"input {at} of lane 0.*'mask' must be"):
+    with pytest.raises(dl.DataError, match=f"input {at} of parallel sequence 0.*'mask' must be"):
         batches(data)
     assert column(batches(data.skip_errors(), 8), "mask") == [[0, 1, 0, 1]] * 150
 
