@@ -9,7 +9,7 @@ from rich.table import Table
 import dataloader as dl
 from dataloader.cli import config, grid, tracing
 from dataloader.cli.screen import counted, show, table, text
-from dataloader.cli.tracing import Sight
+from dataloader.cli.tracing import Snapshot
 from dataloader.data.dataset import unwrap, wrap
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.weights import Schedule
@@ -23,7 +23,7 @@ SHOWN_INDICES = 8
 @dataclass
 class Trace:
     batch: dl.Batch
-    sights: list[Sight]
+    snapshots: list[Snapshot]
 
 
 def run(file: Path, number: int | None, save: Path | None) -> None:
@@ -31,7 +31,9 @@ def run(file: Path, number: int | None, save: Path | None) -> None:
         traces, spec, slowed_by = _trace(keywords, range(BATCHES) if number is None else [number])
         _try_later_sources(keywords, pipeline := unwrap(keywords["dataset"]))
     first = next(iter(traces))
-    show(text(_title(first, traces[first].batch), "bold"), _table(traces[first].sights), more=True)
+    show(
+        text(_title(first, traces[first].batch), "bold"), _table(traces[first].snapshots), more=True
+    )
     if save:
         name = grid.save([trace.batch for trace in traces.values()], save)
         show(text(f"Drew the field {name!r} in {save}."))
@@ -66,7 +68,7 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
                 position = {"epoch": 0, "samples": number * spec.batch_size, "marks": ""}
                 loader.load_state_dict(loader.state_dict() | position)
                 batches = iter(loader)
-            tracing.SIGHTS.clear()
+            tracing.SNAPSHOTS.clear()
             try:
                 batch, following = next(batches, None), number + 1
             except dl.DataError as error:
@@ -74,8 +76,8 @@ def _trace(keywords: config.Table, numbers: Iterable[int]) -> tuple[dict[int, Tr
             if batch is None:
                 break
             # The last of each, since skipping a sample starts the batch again.
-            seen = {sight.number: sight for sight in tracing.SIGHTS}
-            whole = Sight(-1, "the batch" if seen else reading, tracing.describe(batch))
+            seen = {snapshot.number: snapshot for snapshot in tracing.SNAPSHOTS}
+            whole = Snapshot(-1, "the batch" if seen else reading, tracing.describe(batch))
             traces[number] = Trace(batch, [*_named(seen.values(), reading), whole])
         if not traces:
             count = "fewer" if spec.size is None else len(loader)
@@ -124,24 +126,24 @@ def _mixing(name: str, reading: Reading, spec: Spec) -> str:
     return f"Shuffle: a typical batch draws from {mixed} of {whole}."
 
 
-def _named(sights: Iterable[Sight], reading: str) -> list[Sight]:
-    return [sight._replace(stage=sight.stage or reading) for sight in sorted(sights)]
+def _named(snapshots: Iterable[Snapshot], reading: str) -> list[Snapshot]:
+    return [snapshot._replace(stage=snapshot.stage or reading) for snapshot in sorted(snapshots)]
 
 
 def _failure(number: int, error: dl.DataError, reading: str) -> dl.ConfigError:
     """Show how far the batch came, and say what stopped it."""
-    sights: list[Sight] = []
-    for sight in tracing.SIGHTS:
-        if sights and sight.number <= sights[-1].number:
+    snapshots: list[Snapshot] = []
+    for snapshot in tracing.SNAPSHOTS:
+        if snapshots and snapshot.number <= snapshots[-1].number:
             break  # from here on, samples were tried alone to find the bad one
-        sights.append(sight)
+        snapshots.append(snapshot)
     message = f"batch {number}: {_summary(error)}"
     if isinstance(error.__cause__, Exception):
-        message += config._line(error.__cause__)
-    if sights := _named(sights, reading):
-        show(_table(sights), more=True)
+        message += config.users_line(error.__cause__)
+    if snapshots := _named(snapshots, reading):
+        show(_table(snapshots), more=True)
         if error.stage != reading:
-            message += f"\nThe input of {error.stage} came from {sights[-1].stage}, shown above."
+            message += f"\nThe input of {error.stage} came from {snapshots[-1].stage}, shown above."
     return dl.ConfigError(message)
 
 
@@ -153,23 +155,25 @@ def _title(number: int, batch: dl.Batch) -> str:
     return f"{title}, at {shown}{', ...' * (batch.size > SHOWN_INDICES)}"
 
 
-def _table(sights: list[Sight]) -> Table:
+def _table(snapshots: list[Snapshot]) -> Table:
     rows = [
-        ("" if row else sight.stage, field.name, field.kind, field.shape)
-        for sight in sights
-        for row, field in enumerate(sight.fields)
+        ("" if row else snapshot.stage, field.name, field.kind, field.shape)
+        for snapshot in snapshots
+        for row, field in enumerate(snapshot.fields)
     ]
     return table(["After", "Field", "Type", "Shape"], rows, names=4)
 
 
 def _compare(number: int, first: Trace, second: Trace | None) -> None:
-    again = {sight.number: sight.fields for sight in second.sights} if second else {}
-    if first.sights[-1].fields == again.get(-1):
+    again = {snapshot.number: snapshot.fields for snapshot in second.snapshots} if second else {}
+    if first.snapshots[-1].fields == again.get(-1):
         return  # the stages may differ all the same, as when a cache spares them some samples
-    sight = next(sight for sight in first.sights if sight.fields != again.get(sight.number))
-    changed = {field.name for field in set(sight.fields) ^ set(again.get(sight.number, []))}
+    snapshot = next(
+        snapshot for snapshot in first.snapshots if snapshot.fields != again.get(snapshot.number)
+    )
+    changed = {field.name for field in set(snapshot.fields) ^ set(again.get(snapshot.number, []))}
     raise dl.ConfigError(
-        f"the pipeline is not reproducible: when batch {number} was made again, {sight.stage} "
+        f"the pipeline is not reproducible: when batch {number} was made again, {snapshot.stage} "
         f"gave other values for {sorted(changed)}.\nDraw random numbers from dl.rng(), seed those "
         "that a constructor draws, and keep nothing from one batch for the next. Build whatever "
         "has generators, such as an albumentations pipeline, at import or in a constructor."

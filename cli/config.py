@@ -71,10 +71,10 @@ def _about(place: str) -> Iterator[None]:
     except ConfigError as error:
         raise ConfigError(f"{place}: {error}") from error
     except Exception as error:
-        raise ConfigError(f"{place}: {type(error).__name__}: {error}{_line(error)}") from error
+        raise ConfigError(f"{place}: {type(error).__name__}: {error}{users_line(error)}") from error
 
 
-def _line(error: Exception) -> str:
+def users_line(error: Exception) -> str:
     """In place of a traceback, its last line in a module beside the config."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
@@ -104,7 +104,7 @@ def _parse(path: Path) -> Table:
 
 def _keywords(document: Table, settle: Callable[[Table], None]) -> Table:
     # First, since another version may have other keys.
-    if (version := _checked("version", document.get("version", VERSION), int)) != VERSION:
+    if (version := _converted("version", document.get("version", VERSION), int)) != VERSION:
         raise ConfigError(f"version is {version}, but this release reads only version {VERSION}")
     _refuse_unknown(document, TOP_KEYS)
     if "dataset" not in document:
@@ -115,7 +115,7 @@ def _keywords(document: Table, settle: Callable[[Table], None]) -> Table:
         sampler = loader.pop("sampler", None)
         keywords = _arguments(loader, LOADER_KEYS)
     settle(keywords)
-    for module in _checked("imports", document.get("imports", []), list[str]):
+    for module in _converted("imports", document.get("imports", []), list[str]):
         with _about("imports"):
             importlib.import_module(module)
     transforms = _transforms(document.get("transforms", []))
@@ -172,7 +172,7 @@ def _verb(dataset: Dataset, table: Table) -> Dataset:
     named: Any = _named(table)[0] if "type" in table else None
     if "verb" not in table or (_is_factory(named) and "verb" in registry.parameters(named)):
         return dataset.map(_mapped(table))
-    if (name := _checked("verb", table.pop("verb"), str)) not in VERBS:
+    if (name := _converted("verb", table.pop("verb"), str)) not in VERBS:
         hint = f'For a transform, write type = "{name}"'
         raise ConfigError(f"there is no verb {name!r}; {nearest(name, VERBS)}. {hint}")
     policy = dl.RandomDataset if isinstance(dataset, dl.RandomDataset) else dl.StreamDataset
@@ -246,7 +246,7 @@ def _named(table: Any) -> tuple[Any, Table]:
             "the key 'type' is missing: a registered name, or \"module:attribute\". "
             f"Its keys are {list(given)}"
         )
-    name = _checked("type", given.pop("type"), str)
+    name = _converted("type", given.pop("type"), str)
     with _about("type"):
         return _find(name), given
 
@@ -316,7 +316,7 @@ def _arguments(given: Table, parameters: Parameters) -> Table:
     for key, parameter in parameters.items():
         if _required(parameter) and key not in given:
             raise ConfigError(f"the key {key!r} is missing")
-    return {key: _checked(key, value, known.get(key, Any)) for key, value in given.items()}
+    return {key: _converted(key, value, known.get(key, Any)) for key, value in given.items()}
 
 
 def _refuse_unknown(given: Table, known: Collection[str]) -> None:
@@ -331,7 +331,7 @@ def _refuse_unknown(given: Table, known: Collection[str]) -> None:
         raise ConfigError(f"unknown key {key!r}; {hint}")
 
 
-def _checked(key: str, value: Any, annotation: Any) -> Any:
+def _converted(key: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. A type that TOML cannot express is left to its owner."""
     if annotation is Parameter.empty or isinstance(annotation, str):
         return value

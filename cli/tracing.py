@@ -23,7 +23,7 @@ class Field(NamedTuple):
     digest: bytes
 
 
-class Sight(NamedTuple):
+class Snapshot(NamedTuple):
     """The samples after a stage. Number 0 is the dataset, and -1 the finished batch."""
 
     number: int
@@ -32,7 +32,7 @@ class Sight(NamedTuple):
 
 
 # A loader runs a copy of its pipeline, so a list inside the stages would be a copy too.
-SIGHTS: list[Sight] = []
+SNAPSHOTS: list[Snapshot] = []
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Traced(Stage):
 
     def __call__(self, samples: Samples) -> Samples:
         if self.number == 1:
-            SIGHTS.append(Sight(0, "", describe(samples)))
+            SNAPSHOTS.append(Snapshot(0, "", describe(samples)))
         samples = super().__call__(samples)
-        SIGHTS.append(Sight(self.number, self.name, describe(samples)))
+        SNAPSHOTS.append(Snapshot(self.number, self.name, describe(samples)))
         return samples
 
 

@@ -35,7 +35,7 @@ class Keeper:
     def __init__(self, address: Address, frozen: FrozenPipeline, lifeline: int, claim: int) -> None:
         self._address, self._frozen, self._lifeline = address, frozen, lifeline
         self._claim = claim  # a TCP service's listener, or a local one's lock
-        self._announced = mmap.mmap(-1, 1)  # shared: a coordinator may die before it says so
+        self._announced = mmap.mmap(-1, 1)  # whether any coordinator has written that line
         self._supervisors = [self._supervise("coordinator", self._coordinate)]
         if frozen.settings.workers:
             self._supervisors.append(self._supervise("pool", self._pool))

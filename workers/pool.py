@@ -39,7 +39,7 @@ WAKE_EVERY = 1.0
 class Pool:
     """A subclass may bring its own maker, and start workers another way."""
 
-    _patience = 20  # workers in a row that fail by themselves
+    _patience = 20  # it gives up when so many workers in a row crash through no batch's fault
 
     def __init__(
         self,
@@ -110,9 +110,9 @@ class Pool:
                         self._link.send(m.Because(message.client, self._inspect(child)))
             case m.Kill():
                 for child in children:
-                    if child.id == message.worker and not child.verdict:
+                    if child.id == message.worker and not child.killed_because:
                         timeout = self._settings.task_timeout
-                        child.verdict = f"did not answer within task_timeout={timeout:g} s"
+                        child.killed_because = f"did not answer within task_timeout={timeout:g} s"
                         _dump_stack(child)
                         child.signal(signal.SIGKILL)
 
@@ -137,7 +137,8 @@ class Pool:
         self._link.send(m.Loading())
         if (frozen := fetch_pipeline(self._address, greet)) is None:
             time.sleep(STACK_WAIT)  # its socket may be missing for a moment
-            self._link.send(m.Busy())  # it comes from no worker, so the answer is a new greeting
+            # The coordinator greets a peer whose message it does not expect, and we then try again.
+            self._link.send(m.Busy())
             return None
         os.environ.update(ONE_THREAD)
         try:

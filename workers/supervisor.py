@@ -74,7 +74,7 @@ class Child:
     process: Process | None = None
     born: float = field(default_factory=time.monotonic)
     dismissed: float | None = None  # when it was asked to leave
-    verdict: str = ""  # why it was killed, if it was by its supervisor
+    killed_because: str = ""  # why it was killed, if it was by its supervisor
 
     def signal(self, number: int) -> None:
         if self.process and self.process.exitcode is None:
@@ -117,7 +117,7 @@ class Supervisor:
                     child.record.close()
 
     def _judge(self, child: Child, pid: int, code: int) -> None:
-        how = child.verdict or system.describe_exit(code)
+        how = child.killed_because or system.describe_exit(code)
         working, note, _ = child.record.read()
         report = f"{how}\n\n{child.record.stack()}".strip()
         self._on_exit(child, code, report)

@@ -26,7 +26,9 @@ from dataloader.workers.crash_record import CrashRecord
 BUSY_EVERY = 0.1
 WEIGH_EVERY = 1.0
 SLOW_RUN = 3 * RUN_SECONDS  # batches have become slow: send those that are made
-WASTEFUL = 1.05  # a copy costs about as much as encrypting a twentieth more
+# Over TCP, intermediate arrays in a slab are sent too. From this many times the results' bytes on,
+# it is cheaper to copy only the results into the slab than to encrypt the rest.
+WASTEFUL = 1.05
 MAX_NOTICES = 10_000  # in a message
 ORPHAN_CHECK = 3.0  # where the kernel cannot end us with our pool
 
@@ -41,7 +43,8 @@ class WorkerLoop:
         self._sizes: deque[int] = deque([0], maxlen=8)  # of recent batches
         self._wasteful = False  # the pipeline leaves intermediate arrays in its slabs
         self._spoke = 0.0
-        # One that was started for an affinity may last only a few batches, so it is weighed later.
+        # Measuring its memory takes time, so a worker that was started for one affinity, and may
+        # last only a few batches, does not do that at once.
         self._weighed = 0.0 if hello.affinity is None else time.monotonic()
         self._memory_limit: int | None = None
         maker.note = self._note
@@ -54,7 +57,8 @@ class WorkerLoop:
             for message in self._link.receive():
                 if isinstance(message, m.Make | m.Read):
                     self._do(message)
-                    # Not after a scan: its successor would start the same scan, and leak as much.
+                    # The limit is not checked after a scan, because this worker's replacement would
+                    # start the same scan again, and grow as much.
                     limit = self._memory_limit if isinstance(message, m.Make) else None
                     if limit and private_memory() - baseline > limit:
                         m.log.warning("a worker is over worker_memory, and will be replaced")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from dataloader.transport.messages import Timing
 
-LONG_WAIT = 10.0  # seconds, or this many times the longest wait so far:
+# A wait is unusually long after so many seconds, and so many times the longest wait before it.
+LONG_WAIT = 10.0
 LONG_WAIT_FACTOR = 5
 
 

@@ -30,9 +30,10 @@ from dataloader.transport.tcp.connections import DataConnections
 T = TypeVar("T")
 Want = Callable[[int], Wanted]  # the next so many batches
 WAKE_EVERY = 0.25
-FIRST_SLEEP = 0.02  # of a wait; a process of ours that has died is noticed only after it
+# The first sleep of a wait is short, because only after it do we check that our processes live.
+FIRST_SLEEP = 0.02
 MARKS_WAIT = 2.0
-RESTORING = 10.0  # seconds for which workers may still report an inbox missing that is back
+RESTORING = 10.0  # seconds after we make our inbox again, in which workers may report it missing
 _ADVICE: dict[m.Staffing, str] = {
     "none": "Check that it has workers",
     "starting": "Its workers are still starting",
@@ -127,9 +128,10 @@ class ServiceFeed:
         self._shield.call(self.protocol.forget, batch)
 
     def marks(self, step: Span, wait: bool) -> list[Mark]:
-        """The latest that the coordinator has told for this step or an earlier one. It asks anew.
+        """Ask the coordinator for all lanes' marks at this step, and return its latest answer.
 
-        With `wait`, a service that is connected gets `MARKS_WAIT` seconds to answer.
+        With `wait`, a service that is connected gets `MARKS_WAIT` seconds to answer. Otherwise the
+        answer is one to an earlier question, which is of use unless it is for a later step.
         """
         protocol, deadline = self.protocol, time.monotonic() + MARKS_WAIT * wait
         before = protocol.all_marks

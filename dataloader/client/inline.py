@@ -107,6 +107,7 @@ class InlineFeed(Feed):
         return number, None
 
     def _charge(self, stages: dict[str, float]) -> None:
+        """Add these seconds to those that the batch has spent in each stage."""
         self._seconds |= {name: self._seconds.get(name, 0) + took for name, took in stages.items()}
 
     def _write(self, order: Order) -> Parcel:

@@ -1,4 +1,8 @@
-"""The loader that a training script iterates: epochs, checkpoints and the life of its feed."""
+"""The loader that a training script iterates: epochs, checkpoints and the life of its feed.
+
+A `for` goes through `Epoch.__next__` to `Loader._next`. That gets the next batch's parcel from the
+feed, opens it on the device, and returns the batch with the cursor that follows it.
+"""
 
 import os
 import threading
@@ -112,7 +116,7 @@ class Loader:
         self._settled = False
         self._feed: Feed | None = None
         self._device: Device | None = None
-        self._turn = 0  # the newest iterator's number
+        self._turn = 0  # the newest iterator's number; any other refuses to go on
 
     def _settle(self, spec: Spec | None = None) -> Spec:
         """On first use, ask the dataset for its size, and stand at the start."""
@@ -129,7 +133,8 @@ class Loader:
     # Starting
 
     def _start(self) -> Feed:
-        feed = self._feed  # first, since `close` drops it, perhaps in another thread
+        """The feed, which is made on first use."""
+        feed = self._feed  # read before the check, since `close` may drop it in another thread
         self._shield.check_open()
         if feed is None:
             spec, served = self._settle(), bool(self._settings.workers)
@@ -183,7 +188,8 @@ class Loader:
             feed.clock.skipped += self._skips.hear(feed.notices)
         if parcel is None:
             return None, cursor.following(self._steps)
-        self._cursor = cursor  # it is the same position, and it holds the parcel
+        # This is still the position before the batch. Storing it keeps the parcel for a retry.
+        self._cursor = cursor
         device = self._device or self._open_device()
         fields, index, size, pad, skipped = device.take(parcel, number)
         after = cursor.after(number, len(skipped), parcel.marks.get(number, ()))

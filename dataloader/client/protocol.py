@@ -39,9 +39,9 @@ class Protocol:
         self.used = 0  # batches taken since credits were last renewed
         self.notices: deque[Notice] = deque()  # for the loader to take
         self._marks: Mapping[int, Mark] = {}  # at the client's position
-        self._moved = False  # the coordinator may not have those
+        self._moved = False  # the client has jumped, so the coordinator may not have its marks
         self.all_marks: m.Marks | None = None  # the last answer to `ask_for_marks`
-        self._level = 1  # credits out just after that
+        self._level = 1  # how many credits were out just after they were last renewed
         self._coordinator: int | None = None
         self._introduced = False
         self._began = self._heard = 0.0
@@ -62,7 +62,7 @@ class Protocol:
         self.used += 1
         if self.used < self.pace.renewal:
             return False
-        # When the window shrinks, what was asked for is used up, and not given up.
+        # If the window has shrunk, the batches beyond it stay wanted, since they are being made.
         self._level, self.used = max(self.pace.window, self._level - self.used), 0
         return True
 

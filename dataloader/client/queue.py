@@ -19,7 +19,8 @@ Wanted = Mapping[Share, Sequence[int]]  # ascending numbers; a range has a step 
 class Queue:
     def __init__(self) -> None:
         self.credits: dict[Share, dict[int, Answer | None]] = {}
-        self._numbers: dict[Share, Sequence[int]] = {}  # the same, as ranges where they can be
+        # The keys of those, as a range if they have no gaps, which is quicker to compare.
+        self._numbers: dict[Share, Sequence[int]] = {}
         self._spent: dict[Share, list[int]] = {}  # the coordinator has not heard of these yet
 
     def get(self, share: Share, number: int) -> Answer | None:
@@ -38,7 +39,11 @@ class Queue:
             credits.update(dict.fromkeys(open_, answer))
 
     def want(self, wanted: Wanted) -> Ask | None:
-        """Keep exactly these credits, and return what the coordinator must be told."""
+        """Keep exactly these credits, and return what the coordinator must be told.
+
+        If it has 508 to 699, and 572 to 763 are wanted, the `Ask` says that 700 to 763 are new and
+        that 508 to 571 are spent.
+        """
         for share, numbers in list(self._numbers.items()):
             self.spend(share, _without(numbers, kept := wanted.get(share, ())))
             # After a move backwards, batches that the trainer has had are wanted afresh.
@@ -87,7 +92,11 @@ class Queue:
 
 
 def _spans(share: Share, numbers: Sequence[int]) -> list[Span]:
-    """Ascending numbers, as ranges. With `ordered=False`, one lane's are spent at a time."""
+    """Ascending numbers, as spans.
+
+    These may have a step, because with `ordered=False` one lane's batches, such as 0, 8 and 16, are
+    spent together.
+    """
     found = []
     while numbers:
         first, count, step = numbers[0], len(numbers), 1
@@ -100,7 +109,7 @@ def _spans(share: Share, numbers: Sequence[int]) -> list[Span]:
 
 
 def _without(numbers: Sequence[int], others: Sequence[int]) -> Sequence[int]:
-    """A window that slides is a range before and after, so its numbers need not be looked at."""
+    """The numbers that are not among the others. Two ranges, as is usual, need no loop."""
     if isinstance(numbers, range) and isinstance(others, range):
         before = range(numbers.start, min(numbers.stop, others.start))
         after = range(max(numbers.start, others.stop), numbers.stop)

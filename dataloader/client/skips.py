@@ -41,7 +41,10 @@ class Skips:
             log.warning("skipped: %s", line)
 
     def hear(self, notices: deque[Notice]) -> int:
-        """Pass them on, and return how many samples were dropped. Raises at too many shards."""
+        """Log or warn of each, and return how many samples were dropped.
+
+        Raises `DataError` if more shards are damaged than `skip_errors` allows.
+        """
         dropped = 0
         while notices:
             notice = notices[0]

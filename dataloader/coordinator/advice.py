@@ -32,8 +32,8 @@ def report(
             pool.workers += 1
             pool.busy += bool(worker.tasks)
             pool.memory += worker.memory
-    whole = sum(recent.stages.values()) or 1
-    stages = [StageReport(k, v / whole, totals.stages[k]) for k, v in recent.stages.items()]
+    busy = sum(recent.stages.values()) or 1
+    stages = [StageReport(k, v / busy, totals.stages[k]) for k, v in recent.stages.items()]
     stages.sort(key=lambda stage: -stage.share)
     queues = [_describe(client) for client in clients]
     slowed_by = printable(metrics.slowed_by())

@@ -14,7 +14,9 @@ from dataloader.plan.interface import Plan
 from dataloader.plan.shares import MAX_SPAN, Share, Span
 from dataloader.transport import messages as m
 
-SHARING_WINDOWS = 4  # used up with no batch in common, before a client counts as alone again
+# Two clients that want the same batch are sharing. One counts as alone again when it has used up
+# its window so many times without a batch in common.
+SHARING_WINDOWS = 4
 
 
 class CreditTable:
@@ -57,7 +59,8 @@ class CreditTable:
         self.review(client, announce=True)
 
     def _seem_lost(self, credits: Credits, held: Ranges[None]) -> list[range]:
-        # The hello may only have crossed a batch on its way, and a live one cannot be made twice.
+        """The batches that were sent, and that the client's hello does not say it has."""
+        # They may only be on their way. Making them again is harmless, except from a live source.
         sent = [numbers for numbers, nbytes in credits.answered if not (self._live and nbytes)]
         return [part for numbers in sent for part in held.missing(numbers)]
 
@@ -186,7 +189,9 @@ class CreditTable:
     def sharers(self, credits: Credits, span: Span, worker: Worker) -> tuple[list[Credits], int]:
         """Whose credits one making of the span's first batch can answer, and of how many batches.
 
-        A run has one set of recipients, so it ends where a client's wish to have it changes.
+        A run has one set of recipients, so it ends where that set would change. If the span is
+        batches 0 to 7, and a second client waits for 0 to 2, the run is 3 batches for both clients.
+        If that client waits for 5 to 9, the run is 5 batches for the first client alone.
         """
         found, numbers, count = [credits], span.numbers, span.count
         for other in self.wanted[span.share]:
@@ -204,7 +209,7 @@ class CreditTable:
 
 
 def _steps(credits: Credits) -> Span:
-    """From its first to its last, as the first rank names them."""
+    """The steps from its first credit to its last. They are named as rank 0's, for all ranks."""
     numbers = [part for part, _ in credits.numbers]
     first, last = min(part[0] for part in numbers), max(part[-1] for part in numbers)
     return Span(replace(credits.share, rank=0), first, min(MAX_SPAN, last + 1 - first))

@@ -41,6 +41,11 @@ class Dispatcher:
         self._progressed = False  # in the current turn
 
     def dispatch(self, now: float) -> None:
+        """Give clients turns, for as long as one may have work to start and a worker has room.
+
+        A client whose turn started something goes to the back of the line. One that must wait for
+        its trainer or for a need leaves the line, and an event puts it back.
+        """
         self._now, turns = now, self._table.turns
         if self._is_gathering():
             return
@@ -58,7 +63,10 @@ class Dispatcher:
         turns.update(dict.fromkeys(passed))
 
     def _is_gathering(self) -> bool:
-        """The first worker to join would begin every download, and hand most of them over."""
+        """Whether to wait a moment for the service's other workers, before any task is started.
+
+        Otherwise the first to join would begin every download, and then hand most of them over.
+        """
         if not self._plan.affinities.downloads or not self._registry.workers:
             return False
         self._gathered_by = min(self._gathered_by, self._now + GATHERING)
@@ -76,7 +84,10 @@ class Dispatcher:
         return any(served)
 
     def _serve(self, credits: Credits, most: int) -> bool:
-        """True unless these credits must wait for their client, or for a need."""
+        """Ask the plan about the first waiting credits, up to `most`, and act on its answer.
+
+        Returns False if they must wait for their client to make room, or for a need.
+        """
         client, share = credits.client, credits.share
         if (limit := min(self._table.allowance(credits), most)) < 1:
             return False
@@ -140,7 +151,7 @@ class Dispatcher:
             order = order.part(count, len(numbers))
 
     def _find_out(self, need: Need, client: Client, batch: Span) -> bool:
-        """False if no worker can take it on."""
+        """Start on a need of the plan's, unless that is under way. False if no worker can."""
         if need.topic in self._needs.pending:
             return True
         if isinstance(need, Sample):

@@ -1,4 +1,12 @@
-"""How much to ask of workers at once, from what batches have cost. It never changes the bytes."""
+"""How much to ask of workers at once, from what batches have cost. It never changes the bytes.
+
+A client's pace is two numbers: the *window* of credits that it keeps out, and the *renewal*, which
+is how many it asks for at a time. A renewal becomes one run, or for a stream, a run in each lane.
+
+Take small batches that cost 1 ms each, 4 workers and one trainer. A run of 30 ms is 30 batches,
+which is rounded down to a renewal of 16. Each worker should have 3 runs, so the window is
+12 x 16 = 192. At the start the renewal is 1, and it grows as the trainer uses batches.
+"""
 
 import math
 from collections import deque
@@ -14,7 +22,7 @@ RUN_BYTES = 48 << 20
 # one run. On the benchmark's torch-large that gains 10%. It takes more memory, so it is only for a
 # trainer that is waiting or quick.
 SPREAD_BYTES = 2 * RUN_BYTES
-LANE_BYTES = 4 << 20  # the same for each of very many lanes, whose runs would be a few batches
+LANE_BYTES = 4 << 20  # with very many lanes, each may have this much, so that runs are not tiny
 MAX_RUN = 64
 # A lane makes several batches in one go, whatever their cost. For a trainer that waits, shorter
 # runs only add messages, and leave a worker idle when its next window is not asked for yet.
@@ -27,7 +35,8 @@ MIN_RENEWALS = 4
 # Runs lengthen only as batches are used, so that a client that takes a few wastes few, and one
 # that joins a moment late can still share. One that uses up all that is made has little to waste.
 SPENT_PER_RUN, SPENT_PER_EAGER_RUN = 16, 2
-MEMORY = 0.99  # of the time spent in lanes, for each task: it comes in lumps, a window at a time
+# The time spent in lanes comes in lumps, a window at a time, so it is averaged over many tasks.
+DECAY = 0.99
 MIN_PATIENCE = 1.0
 DOWNLOAD_PATIENCE = 15.0  # a second worker would fetch the same bytes, and slow the first
 PATIENCE_FACTOR = 8
@@ -39,7 +48,7 @@ class Costs:
         self._affinities, self._depth = max(1, affinities), depth
         self.seconds = 0.0  # per batch
         self.reading = self.other = 0.0  # recent seconds in a stream's lanes, and outside them
-        self._made = 0.0  # and the batches of that time
+        self._made = 0.0  # the batches made in those seconds
         self.nbytes = 0  # per batch, the most of late; 0 until one has been made
         self._sizes: deque[int] = deque(maxlen=8)
         # What a run's length is chosen from must not depend on that length, or it never settles.
@@ -50,9 +59,9 @@ class Costs:
 
     def record(self, done: Done) -> None:
         self._durations.append(done.seconds)
-        self.reading = self.reading * MEMORY + done.reading
-        self.other = self.other * MEMORY + max(0, done.seconds - done.reading - done.allocating)
-        self._made = self._made * MEMORY + done.made
+        self.reading = self.reading * DECAY + done.reading
+        self.other = self.other * DECAY + max(0, done.seconds - done.reading - done.allocating)
+        self._made = self._made * DECAY + done.made
         if done.made:
             self._times.append(max(0, done.seconds - done.allocating) / done.made)
             self.seconds = sorted(self._times)[len(self._times) // 2]
@@ -70,7 +79,7 @@ class Costs:
         """The client's pace, and whether its byte bound is too small for the best one."""
         quick = 0 < client.elapsed - client.waited < client.spent * QUICK_STEP
         eager = quick or client.starved
-        if client.sharing:  # a run that a fellow asks for too late is made twice
+        if client.sharing:  # if the other client asks a little late, a long run is made twice
             quick = eager = False
         # Where lanes work a window at a time, short runs would not make the work any more even.
         seconds = RUN_SECONDS * (2 if self._depth else 1)
@@ -93,7 +102,8 @@ class Costs:
         # A change of length makes workers change their slabs, so small ones are not followed.
         steady = client.pace.renewal * 0.6 < count < client.pace.renewal * 2
         count = client.pace.renewal if steady else 1 << (max(1, count).bit_length() - 1)
-        # A worker with many lanes always has one to work on, so few workers need few rounds.
+        # The window should reach `depth` batches into each lane. A worker with many lanes always
+        # has one to work on, so no more than 4 lanes are counted for each worker.
         rounds = min(self._affinities, 4 * workers) * self._depth // world_size
         rounds = min(rounds, max(runs, bound // 2 // size))
         window = client.hello.prefetch or min(MAX_CREDITS, max(count * renewals, runs, rounds))

@@ -53,10 +53,10 @@ class Ranges(Generic[V]):
         """Remove what `find` would give, and return it."""
         taken, left = [], []
         for at, part in reversed(self._search(numbers)):
-            whole, value = self._pop(at)
+            entry, value = self._pop(at)
             taken.append((part, value))
-            if part != whole:
-                left += [(rest, value) for rest in _without(whole, part)]
+            if part != entry:
+                left += [(rest, value) for rest in _without(entry, part)]
         for rest, value in left:
             self.add(rest, value)
         return taken
@@ -82,8 +82,8 @@ class Ranges(Generic[V]):
         if not (entries and numbers):
             return []
         if at := bisect_right(self._starts, start):
-            whole = entries[at - 1][0]
-            if whole == numbers or (whole.step == 1 and numbers[-1] < whole.stop):  # as is usual
+            entry = entries[at - 1][0]
+            if entry == numbers or (entry.step == 1 and numbers[-1] < entry.stop):  # as is usual
                 return [(at - 1, numbers)]
         low = bisect_right(self._starts, start - self._widest)
         return [
@@ -107,11 +107,11 @@ def _overlap(one: range, other: range) -> range:
     return _tidy(inside[first::period])
 
 
-def _without(whole: range, part: range) -> list[range]:
-    period = part.step // whole.step if len(part) > 1 else 1
-    first, stop = whole.index(part.start), whole.index(part[-1]) + period
-    between = [whole[at:stop:period] for at in range(first + 1, first + period)]
-    return [_tidy(rest) for rest in (whole[:first], *between, whole[stop:]) if rest]
+def _without(entry: range, part: range) -> list[range]:
+    period = part.step // entry.step if len(part) > 1 else 1
+    first, stop = entry.index(part.start), entry.index(part[-1]) + period
+    between = [entry[at:stop:period] for at in range(first + 1, first + period)]
+    return [_tidy(rest) for rest in (entry[:first], *between, entry[stop:]) if rest]
 
 
 def _tidy(numbers: range) -> range:

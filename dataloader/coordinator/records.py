@@ -12,7 +12,7 @@ from dataloader.plan.shares import Share, Span
 from dataloader.transport.messages import ClientHello, Pace, Recipient, Timing
 
 ATTEMPTS = 3  # deaths on one batch before its samples are tried one by one
-STARVED = 0.25  # the share of its time that a trainer waits
+STARVED = 0.25  # a trainer is starved if it waits for more than this fraction of its time
 Reach = frozenset[bytes] | None  # the pools that a client can get batches from; None for all
 Send = Callable[[bytes, Any], None]
 
@@ -30,8 +30,10 @@ class Client:
     cramped: bool = False  # its byte bound holds fewer batches than would keep the workers busy
     reach: Reach = None
     shares_until: int = 0  # until it has spent so many, it is in step with another client
-    held: int = 0  # its credits before it last renewed them, as a client in step may still have
-    told: Length | None = None  # since it last spoke; once is enough for all its credits
+    # How many credits it had before its last renewal. A client in step may not have renewed yet.
+    held: int = 0
+    # The epoch's length, if that was sent since it last spoke. Once is enough for all its credits.
+    told: Length | None = None
     pace: Pace = field(default_factory=lambda: Pace(1, 1))
 
     def record(self, timing: Timing) -> None:

@@ -16,7 +16,7 @@ from dataloader.plan.interface import Plan
 from dataloader.plan.shares import Span
 from dataloader.transport import messages as m
 
-MIN_SECONDS = 1e-9  # costs are divided by
+MIN_SECONDS = 1e-9  # a task's time is never taken as 0, because the pace divides by it
 
 
 class Tracker:
@@ -33,7 +33,8 @@ class Tracker:
         self._live, self._timeout = greet.spec.live, greet.settings.task_timeout
         self._plan, self._table, self._registry, self._needs = plan, table, registry, needs
         self._send, self._costs = send, costs
-        self.doubled: dict[Hashable, Task] = {}  # batches and topics, with their overdue attempt
+        # The batches and scans that are open to a second attempt, each with the overdue first one.
+        self.doubled: dict[Hashable, Task] = {}
         self.absent: dict[bytes, Worker] = {}  # disconnected, and not known to have exited
 
     def done(self, worker: Worker, done: m.Done, now: float) -> None:
@@ -140,7 +141,7 @@ class Tracker:
         self.expect(worker, now)
 
     def expect(self, worker: Worker, now: float) -> None:
-        """A worker that hangs never says hello, so it is killed unless it does in time."""
+        """Have a worker killed unless it says hello within `task_timeout`, as a hung one won't."""
         worker.heard = now
         self.absent.setdefault(worker.id, worker)
 

@@ -68,7 +68,7 @@ class Scope:
             torch.default_generator.manual_seed(int.from_bytes(bits[32:]) % 2**63)
         if not owned:
             return
-        # Numbered apart, so that finding one more borrowed generator changes no other's draws.
+        # Borrowed ones are numbered separately, so finding one more changes no owned one's seed.
         for number, generator in enumerate((g for g in owned if type(g) is not Borrowed), start=2):
             _reseed(generator, digest(*self.key, number))
         for number, (generator,) in enumerate(g for g in owned if type(g) is Borrowed):

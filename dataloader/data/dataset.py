@@ -302,11 +302,11 @@ class _Piped:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        whole_ = viewed(self._source)
+        underlying = viewed(self._source)
         if not (advice := advice_on(type(self), name)):
-            return getattr(self._source if hasattr(self._source, name) else whole_, name)
+            return getattr(self._source if hasattr(self._source, name) else underlying, name)
         with suppress(AttributeError):  # a fallback asks here first, for the user's own
-            if not is_our_method(found := getattr(whole_, name)):
+            if not is_our_method(found := getattr(underlying, name)):
                 return found
         raise AttributeError(advice)
 

@@ -23,7 +23,7 @@ def weigh(value: Any, looked_at: int = 1) -> int:
     if isinstance(value, dict | tuple):
         inner = value.values() if isinstance(value, dict) else value
         return OBJECT_BYTES + sum(weigh(each, looked_at) for each in inner)
-    if type(value) is Structs:  # by its columns, as when checkpoints had version 1
+    if type(value) is Structs:  # by its columns, since old checkpoints depend on that
         return weigh(dict(value), looked_at)
     if isinstance(value, list):
         first = value[:looked_at]

@@ -159,9 +159,10 @@ class Stage:
             )
 
     def on_sparse(self, samples: Samples, as_rows: bool) -> Samples:
-        """For samples whose fields may differ, which are stacked with None for what they lack.
+        """Apply it to samples whose fields may differ, stacked with None for what they lack.
 
-        With `as_rows`, each sample is afterwards as it was, but for what the stage has rewritten.
+        With `as_rows`, those Nones are taken out again. So a stage that rewrites x turns
+        [{x: 1}, {x: 2, y: 3}] into [{x: 10}, {x: 20, y: 3}], and the first sample gets no y.
         """
         filled = fields.with_nulls(samples) if self.stacks else samples
         rows = isinstance(samples, list) and all(isinstance(each, dict) for each in samples)

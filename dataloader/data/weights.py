@@ -15,7 +15,9 @@ from dataloader.errors import ConfigError, whole
 
 MAX_PERIOD = 1_000_000  # shares that need a longer pattern are rounded to millionths
 Weights = Mapping[str, float] | Sequence[float]
-Steps = list[tuple[int, dict[str, float]]]  # weights, each with the position that they start at
+WeightSteps = list[
+    tuple[int, dict[str, float]]
+]  # weights, each with the position that they start at
 
 
 class Pattern(NamedTuple):
@@ -34,15 +36,15 @@ class Schedule:
     ) -> None:
         if not isinstance(changes or {}, Mapping):
             raise ConfigError(f"changes must map positions to weights, got {changes!r}")
-        given = {0: _checked(names, weights)}
+        given = {0: _weights_by_name(names, weights)}
         for key, changed in (changes or {}).items():
             in_toml = isinstance(key, str) and re.fullmatch(r"\d+(_\d+)*", key)
             position = int(key) if in_toml else key
             try:
-                given[whole("a position", position)] = _checked(names, changed)
+                given[whole("a position", position)] = _weights_by_name(names, changed)
             except ConfigError as error:
                 raise ConfigError(f"changes[{key!r}]: {error}") from None
-        self.steps: Steps = []
+        self.steps: WeightSteps = []
         for start, each in sorted(given.items()):
             if not self.steps or _shares(each) != _shares(self.steps[-1][1]):
                 self.steps.append((start, each))
@@ -62,7 +64,7 @@ def _pattern(turns: tuple[int, ...]) -> Pattern:
     return Pattern(turns, owners, np.concatenate([np.arange(n) for n in turns])[order])
 
 
-def _checked(names: Sequence[str], weights: Weights) -> dict[str, float]:
+def _weights_by_name(names: Sequence[str], weights: Weights) -> dict[str, float]:
     if not isinstance(weights, Mapping):
         if np.ndim(weights) != 1 or len(weights) != len(names):
             raise ConfigError(f"mix needs one weight for each of {list(names)}, got {weights!r}")
@@ -88,10 +90,10 @@ def _shares(weights: Mapping[str, float]) -> dict[str, int]:
     return {name: max(1, round(share * period)) for name, share in shares.items()}
 
 
-def check_agreement(then: Steps, now: Steps, position: int) -> None:
+def check_agreement(then: WeightSteps, now: WeightSteps, position: int) -> None:
     """Refuse to resume a mix whose weights would have given other samples before `position`."""
 
-    def past(steps: Steps) -> list[tuple[int, dict[str, int]]]:
+    def past(steps: WeightSteps) -> list[tuple[int, dict[str, int]]]:
         return [(start, _shares(each)) for start, each in steps if start < position]
 
     if past(then) == past(now):

@@ -26,7 +26,7 @@ class Cache:
         owned: Sequence[Any],
     ) -> None:
         self._store, self._before, self._owned = store, before, owned
-        self._lends = not all(stage.declares("_reads_only") for stage in after)
+        self._must_copy = not all(stage.declares("_reads_only") for stage in after)
 
     def read(
         self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str
@@ -40,7 +40,7 @@ class Cache:
                 parts[at] = _one(fresh, row)
                 self._store.put(int(indices[at]), parts[at])
         samples = joining.join(parts)
-        return fields.copied(samples) if self._lends else samples
+        return fields.copied(samples) if self._must_copy else samples
 
     def _compute(
         self, source: Rows, rows: Indices, key: Key, watch: Stopwatch, reading: str

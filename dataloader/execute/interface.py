@@ -21,9 +21,9 @@ class Maker(ABC):
         # Told what is about to be done and to which sample, in case that kills the process.
         self.note: Callable[[str, int | None], None] = _ignore
         self.watch = Stopwatch()
-        # What there is to tell, until its caller takes it away. A mark is the one after that batch.
+        # Its caller takes these away, and sends them with the batches.
         self.notices: list[Notice] = []
-        self.marks: list[tuple[int, Mark]] = []
+        self.marks: list[tuple[int, Mark]] = []  # each with the number of the batch that it follows
 
     def start(self) -> None:  # noqa: B027
         """This process is to make batches. Another may have loaded the pipeline, and forked."""

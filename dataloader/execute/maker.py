@@ -38,7 +38,7 @@ from dataloader.plan.orders import Cut, Mark, Order, Scan, Scanned
 from dataloader.plan.signature import code_digest
 from dataloader.plan.stream.chains import UNFOLD
 from dataloader.plan.stream.reader import Readers
-from dataloader.plan.stream.windows import Witness
+from dataloader.plan.stream.windows import Reporter
 from dataloader.transport import codec
 from dataloader.transport.codec import Arena
 from dataloader.transport.messages import MAX_BYTES
@@ -57,11 +57,12 @@ class PipelineMaker(Maker):
         super().__init__(spec := frozen.spec)
         self._frozen = frozen  # its file stays open for as long as this lives
         self._spool = frozen.spool()
-        # A store's event loop keeps a copy of the context, which must not keep this memory alive.
+        # The reference is weak because an object store's event loop keeps a copy of the context,
+        # with the listener in it, and would so keep the whole pipeline alive.
         self._listener = partial(PipelineMaker._hear, weakref.proxy(self))
         verbs: Pipeline
         verbs, owned = frozen.load("verbs")
-        # A stream loads a fresh copy for each shard. These do their imports before any fork.
+        # A stream is loaded again for each shard. Loading it here does its imports before the fork.
         loaded = [frozen.load(f"source {number}") for number in range(len(verbs.leaves()))]
         pipeline = verbs.with_sources(partial(next, (dataset for dataset, _ in loaded)))
         self.code, self._stages, self._owned = code_digest(pipeline), verbs.stages, list(owned)
@@ -74,20 +75,20 @@ class PipelineMaker(Maker):
             self.borrowed += borrowed
         self._unopened = [each for each, _ in loaded if isinstance(each, RandomDataset)]
         self._owned += [g for each, owns in loaded if isinstance(each, RandomDataset) for g in owns]
-        self._witness = Witness(
+        self._reporter = Reporter(
             lambda text: self.note(text, None), self.reading, self.watch, self.notices
         )
         self._cache, self._readers, self._sparse = None, Readers(spec, ()), False
         if spec.lanes:
-            chains = chains_of(frozen, pipeline, self._owned, self._witness)
+            chains = chains_of(frozen, pipeline, self._owned, self._reporter)
             self._readers = Readers(spec, chains)
             self._stages, self._sparse = chains[0].per_batch, chains[0].sparse
         else:
             self._read = index_reader(pipeline.source, frozen.settings.threads)
-        self._choose_ways(pipeline)
+        self._choose_shortcuts(pipeline)
         self._has_verbs = bool(verbs.stages) or type(pipeline.source) is not Indexed
-        self._failing: Order | None = None  # the last that could not be made in one pass
-        self._form: list[Any] | None = None  # of the last batch, if it was all arrays
+        self._failing: Order | None = None  # the last order that could not be made in one pass
+        self._form: list[Any] | None = None  # the last batch's names and size, if it was all arrays
         self._recounting = [stage.name for stage in self._stages if stage.verb == "map_batches"]
         if verbs.cached is not None:
             before, self._stages = self._stages[: verbs.cached], self._stages[verbs.cached :]
@@ -95,9 +96,9 @@ class PipelineMaker(Maker):
         self._stages, self._watched = stages.fused(self._stages), 0
         # A dataset may return its own samples, and a stage that edits those changes later epochs.
         first = self._stages[0] if self._stages and not spec.lanes else None
-        self._lends = first is not None and (first.per_sample or first.verb == "collate")
+        self._copies_samples = first is not None and (first.per_sample or first.verb == "collate")
 
-    def _choose_ways(self, pipeline: Pipeline) -> None:
+    def _choose_shortcuts(self, pipeline: Pipeline) -> None:
         """Work out what can be spared: seeding, a pass for each batch, and copies."""
         spec, stages, source = self.spec, self._stages, pipeline.source
         source = source.inner if isinstance(source, Rearranged) else source
@@ -109,10 +110,10 @@ class PipelineMaker(Maker):
         self._rowwise &= all(is_rowwise(stage.function) for stage in stages)
         may_fail = not recounted or any(stage is not UNFOLD for stage in stages)
         skips = may_fail and spec.max_skipped is not None
-        self._fuses = self._rowwise and not (skips or spec.live or spec.grouped)
+        self._one_pass = self._rowwise and not (skips or spec.live or spec.grouped)
         # A stage or the trainer might change a reader's own samples. Unfolded rows are new.
         exposed = bool(stages) or not self._rowwise or recounted
-        self._copies = exposed and not any(stage is UNFOLD for stage in stages)
+        self._copies_lanes = exposed and not any(stage is UNFOLD for stage in stages)
 
     def start(self) -> None:
         if self._spool:
@@ -124,7 +125,7 @@ class PipelineMaker(Maker):
 
     def begin_task(self, marks: Iterable[Mark] = (), jobs: int = 1) -> Stopwatch:
         self._readers.begin(marks, jobs)
-        self._witness.watch = super().begin_task()
+        self._reporter.watch = super().begin_task()
         listener.set(self._listener)
         return self.watch
 
@@ -139,9 +140,11 @@ class PipelineMaker(Maker):
         return self._readers.seconds
 
     def at_once(self, order: Order, at: int) -> int:
-        """Most of a cheap batch's cost is the interpreter's, which is the same for any pass."""
-        fuses = self._fuses and not (self._unopened or self._owned) and order is not self._failing
-        return order.span.count - at if fuses and len(order.pieces) < 2 else 1
+        """All that are left, if possible: a cheap pass costs about the same whatever its rows."""
+        one_pass = (
+            self._one_pass and not (self._unopened or self._owned) and order is not self._failing
+        )
+        return order.span.count - at if one_pass and len(order.pieces) < 2 else 1
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         if self._watched < WATCHED and V2 in sys.modules:
@@ -181,7 +184,10 @@ class PipelineMaker(Maker):
         self.note("", None)
 
     def scan(self, scan: Scan, until: float = math.inf) -> Scanned:
-        """Samples that cannot be carried are left for the worker that needs them to read again."""
+        """Read a piece of a lane. If the scan is to `carry` its samples, return those as bytes.
+
+        Where they are too large or not plain data, the worker that needs them reads them again.
+        """
         try:
             self._open()
             if not scan.carry:
@@ -212,7 +218,7 @@ class PipelineMaker(Maker):
             pieces += tuple(order.pieces_at(later)[0] for later in range(at + 1, at + count))
         carried = [None if data is None else codec.from_bytes(data) for data in order.carried]
         rows = LaneRows(
-            self._readers, cut, pieces, carried, self._copies, self.spec.grouped, self._sparse
+            self._readers, cut, pieces, carried, self._copies_lanes, self.spec.grouped, self._sparse
         )
         self.note("", None)
         return rows
@@ -222,13 +228,13 @@ class PipelineMaker(Maker):
         cut = order.cut_at(at)
         source, rows = self._rows(order, at, count, cut), np.arange(count * cut.count)
         if self._recounted and not source.alike:
-            self._fuses = False
+            self._one_pass = False
             return False
         columns = self._run(source, rows, Scope(self._key(cut), arena.allocate))
-        self._fuses = fields.has_rows(columns, len(rows))
-        if self._fuses:
+        self._one_pass = fields.has_rows(columns, len(rows))
+        if self._one_pass:
             _send(arena, [columns, source.indices(rows), cut.count, 0, []], count)
-        return self._fuses
+        return self._one_pass
 
     def _write_batch(self, source: Rows, cut: Cut, arena: Arena, careful: bool) -> None:
         """One batch. Repeats of its good rows stand for padding and for skipped samples.
@@ -276,7 +282,7 @@ class PipelineMaker(Maker):
     def _send_batch(
         self, arena: Arena, columns: Fields, index: Indices | None, facts: list[Any]
     ) -> None:
-        """Most batches differ from the one before only in what their arrays hold."""
+        """Reuse the last batch's layout if only the arrays' contents differ, as is usual."""
         arrays = [*columns.values()] if index is None else [*columns.values(), index]
         form = [*columns, *facts] if set(map(type, arrays)) == {np.ndarray} else None
         if form is None or form != self._form or not arena.write_alike(arrays):
@@ -315,7 +321,7 @@ class PipelineMaker(Maker):
                 samples = source.read(rows)
                 if self.spec.lanes and self._stages:
                     samples = fields.unpack(samples)
-                elif self._lends:
+                elif self._copies_samples:
                     samples = fields.unshare(samples)
             self.watch.lap("cache" if self._cache else self.reading)
             if self._stages:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dataloader.data.weights import Steps, check_agreement
+from dataloader.data.weights import WeightSteps, check_agreement
 from dataloader.errors import ConfigError
 from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
-from dataloader.plan.stream.layout import share_of
+from dataloader.plan.stream.layout import samples_in_lane
 
 VERSION = 2  # version 1 is the same, with none of the keys after `skipped`
 
@@ -25,7 +25,7 @@ class State(msgspec.Struct, omit_defaults=True):
     pipeline: dict[str, Any]
     skipped: Count = 0
     file_order: str = ""
-    weights: Steps = []
+    weights: WeightSteps = []
     late_sources: dict[str, str] = {}
     marks: str = ""  # Base64 of zlib of msgpack: the lanes' stamp, and a list of marks
 
@@ -203,7 +203,7 @@ def stale_lanes(
     """Those that were begun, and have no mark at the position. A finite stream's is not known."""
     count, size = spec.layouts[0].count, spec.batch_size
     before = position.epoch * (spec.size or 0) * spec.endless + position.samples
-    offsets = {lane: share_of(before, lane, count, size) for lane in lanes}
+    offsets = {lane: samples_in_lane(before, lane, count, size) for lane in lanes}
     return [
         lane
         for lane, offset in offsets.items()

@@ -28,7 +28,7 @@ from dataloader.plan.samplers import (
 )
 from dataloader.plan.shares import LastBatch
 from dataloader.plan.signature import signature, stamp
-from dataloader.plan.spec import Spec, Weights
+from dataloader.plan.spec import MixWeights, Spec
 from dataloader.plan.stream.defaults import lay_out
 from dataloader.plan.stream.identity import full_identity, lane_stages, plain_identity, schedule_of
 from dataloader.plan.stream.layout import Lanes
@@ -95,25 +95,25 @@ def describe(
         raise ConfigError(f"repeat=True needs at least one sample, but {name} has none")
     weights = _weights(pipeline)
     order = FileOrder.joined(leaf.source for leaf in pipeline.leaves()).checksum
-    whole_ = signature(pipeline, spec.identity, spec.batch_size, weights, order)
+    digest = signature(pipeline, spec.identity, spec.batch_size, weights, order)
     return pipeline, msgspec.structs.replace(
-        spec, weights=weights, file_order=order, signature=whole_
+        spec, weights=weights, file_order=order, signature=digest
     )
 
 
-def _weights(pipeline: Pipeline) -> Weights | None:
+def _weights(pipeline: Pipeline) -> MixWeights | None:
     if not (schedule := schedule_of(pipeline)):
         return None
     if isinstance(pipeline.source, Mixture):
-        return Weights(schedule.steps, "marks" if pipeline.in_lanes else "samples", 1)
+        return MixWeights(schedule.steps, "marks" if pipeline.in_lanes else "samples", 1)
     mix = origin(pipeline.source)
-    size, late = mix.size(), mix._late_sources()
+    size, late = mix.size(), getattr(mix, "_late_sources", dict)()
     if pipeline.cycled:
         direct = not pipeline.in_lanes and isinstance(pipeline.source, RandomDataset)
-        return Weights(schedule.steps, "samples" if direct else "marks", size, late)
+        return MixWeights(schedule.steps, "samples" if direct else "marks", size, late)
     if type(pipeline.sampling) is SequentialSampler and pipeline.sampling.size() == size:
-        return Weights(schedule.steps, "samples", 1, late)
-    return Weights(schedule.steps, "epochs", size, late)
+        return MixWeights(schedule.steps, "samples", 1, late)
+    return MixWeights(schedule.steps, "epochs", size, late)
 
 
 def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:
@@ -154,7 +154,7 @@ def _seeded(given: Any, size: int, shuffle: bool, seed: int) -> Any:
 
 
 def _sampler_size(sampler: Sampler | BatchSampler, seed: int) -> int:
-    """Its samples, or if it makes its own batches, those."""
+    """How many samples it gives in an epoch; or how many batches, if it makes its own."""
     with Scope((b"sampler", seed, 0)) as scope:
         scope.seed()
         if isinstance(sampler, Sampler):
@@ -190,7 +190,11 @@ def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spe
 
 
 def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
-    """Not if the user has chosen a layout, nor for packed text: a batch holds few documents."""
+    """Warn if a shuffled batch draws from only a few shards.
+
+    A user who has chosen the layout is not warned. Neither is one who packs text, because a batch
+    then holds few documents however they are mixed.
+    """
     chosen = any(each.lanes or each.window or each.memory for each in pipeline.walk())
     if chosen or pipeline.packs:
         return
@@ -206,7 +210,7 @@ def _warn_if_local(pipeline: Pipeline, lanes: Lanes) -> None:
 
 
 def _warn_if_few(pipeline: Pipeline, lanes: Lanes) -> None:
-    """Every lane of an endless stream needs a document at once, even if that is another's too."""
+    """Warn if there are fewer documents than endless lanes, which must then repeat each other."""
     for leaf, reading in zip(pipeline.leaves(), lanes.readings, strict=True):
         count = leaf.source.most_samples if is_built_in(leaf.source) else reading.size
         if lanes.endless and pipeline.packs and count and count < lanes.count:

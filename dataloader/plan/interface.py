@@ -33,7 +33,7 @@ class Affinities(NamedTuple):
     """How a plan's orders are tied to workers, which keep something open for each affinity."""
 
     in_use: int = 0  # at one time; 0 if any worker is as good as another
-    exclusive: bool = False  # only one worker can ever serve each, and it must keep to the order
+    exclusive: bool = False  # only one worker can ever serve each, and only in sequence
     cheap_to_share: bool = True  # two workers can take turns without each doing all the reading
     cheap_to_move: bool = True  # a new worker can start in the middle
     downloads: bool = False  # a worker that takes one over, or shares it, fetches its data again

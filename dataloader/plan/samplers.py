@@ -91,7 +91,7 @@ class ListSampler(SeekableSampler):
     """The same indices in every epoch, of a dataset of `samples`."""
 
     def __init__(self, given: Any, samples: int, name: str = "sampler") -> None:
-        self._indices = _checked(given, samples, name)
+        self._indices = _as_indices(given, samples, name)
         super().__init__(len(self._indices))
 
     def _between(self, epoch: int, start: int, stop: int) -> Indices:
@@ -105,7 +105,7 @@ def is_index_list(given: Any) -> bool:
     return isinstance(given, list | tuple | range) or hasattr(given, "__array__")
 
 
-def _checked(given: Any, samples: int, name: str) -> Indices:
+def _as_indices(given: Any, samples: int, name: str) -> Indices:
     """A copy, in which negative indices have been counted from the end."""
     try:
         if isinstance(given, range):

@@ -4,15 +4,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from dataloader.data.weights import Steps
+from dataloader.data.weights import WeightSteps
 from dataloader.plan.shares import LastBatch
 from dataloader.plan.stream.layout import Lanes
 
 
-class Weights(msgspec.Struct, frozen=True):
+class MixWeights(msgspec.Struct, frozen=True):
     """A mix's weights, and how to work out from a state how far into the mix its job had come."""
 
-    steps: Steps
+    steps: WeightSteps
     told_by: Literal["samples", "epochs", "marks"]
     size: int  # it is read in any order within stretches of so many positions
     # A fingerprint of each source that has no weight at first, and so is not in the identity.
@@ -29,16 +29,16 @@ class Spec(msgspec.Struct, frozen=True):
     repeat: bool = False
     last_batch: LastBatch | None = None
     max_skipped: float | None = None
-    # Only a stream has layouts. A second one is what states of version 1 mean.
+    # Only a stream has layouts. If states of version 1 read it in another way, that is the second.
     layouts: tuple[Lanes, ...] = ()
     # The pipeline or sampler makes its own batches. To the plan, each is then one sample.
     grouped: bool = False
     seekable: bool = False  # the sampler can compute any part of an epoch on its own
     identity: dict[str, Any] = {}  # what a checkpoint must match
-    first_identity: dict[str, Any] | None = None  # or else this, for the second layout
+    first_identity: dict[str, Any] | None = None  # the same, for the second layout
     corrections: tuple[str, ...] = ()  # why states of version 1 counted other samples
     file_order: str = ""  # how its lists of files are arranged, unless they are sorted
-    weights: Weights | None = None
+    weights: MixWeights | None = None
     signature: str = ""  # what a restarted service must match
 
     @property

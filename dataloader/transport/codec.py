@@ -26,6 +26,13 @@ COPIED_BELOW = 32 << 10  # so that a kept label does not hold its slab
 class Arena:
     """Lays values out in a buffer. If they outgrow it, `grow(size)` gives one to move to.
 
+    `allocate` hands out parts of the buffer, so that a batch can be made in place. `write` then
+    copies in the value's other arrays, and adds its layout: the value in msgpack, with an offset,
+    a type and a shape for each array. Batches with equal layouts are one `Part`, and store it once:
+
+        images 0 | labels 0 | layout | images 1 | labels 1 | unused | images 2 | ...
+        <---------- stride ---------> <---------- stride ----------->
+
     With `exact`, values that would come back as another type are refused.
     """
 
@@ -46,9 +53,8 @@ class Arena:
         self._unclaimed: dict[int, int] = {}  # the sizes of what `allocate` gave, by offset
         self._offsets: dict[int, tuple[int, Array]] = {}  # by id, since an address is slow to get
         self._copies: list[tuple[int, Array]] = []
-        self._slots: list[
-            tuple[int, np.dtype[Any], tuple[int, ...]]
-        ] = []  # the last value's arrays
+        # The offset, type and shape of each array in the last value.
+        self._slots: list[tuple[int, np.dtype[Any], tuple[int, ...]]] = []
 
     def _use(self, buffer: Array) -> None:
         self.buffer, self._address = buffer, address_of(buffer)

@@ -55,7 +55,8 @@ class Lease:
     def may_be_kept(self) -> bool:
         """Whether the trainer may have views of it.
 
-        A lease dies when the queue is done with it. If its memory is still lent, it is being held.
+        It may not once it is holding `MAX_HELD` earlier slabs. Such a slab is one whose `Lease` has
+        died, since the queue is done with it, but whose memory is still lent.
         """
         if self.viewed is None or self.key in self.viewed:
             return True

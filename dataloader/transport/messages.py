@@ -50,11 +50,10 @@ class Settings(msgspec.Struct, frozen=True):
     task_timeout: float = 600
     worker_memory: int | None = None
     auto: bool = False  # that pool sizes itself
-    # Over TCP: the coordinator's `Address.path`, the interface that it listens on, its pipeline
-    # socket's name.
-    host: str = ""
-    interface: str = ""
-    token: str = ""
+    # Only over TCP:
+    host: str = ""  # the coordinator's `Address.path`
+    interface: str = ""  # the one that it listens on
+    token: str = ""  # tells its pipeline socket from those of the host's other services
 
 
 # From the coordinator to anyone
@@ -171,7 +170,7 @@ class Make(ToPeer):
     task: int
     order: Order
     recipients: list[Recipient]
-    careful: bool = False
+    careful: bool = False  # the batch has killed workers, so its samples are first tried one by one
     jobs: Positive = 1  # how many read the pipeline, each perhaps at a place of its own
 
 

@@ -59,6 +59,12 @@ class Parcel:
         return _finished(named), index, size, pad, skipped
 
     def _slicer(self, column: Any, rows: int, copy: bool) -> Slicer:
+        """A function that gives each batch its part of a column, with as little work as can be.
+
+        Take 3 batches of 32 rows. If they were made in one pass, the column has 96 rows, and is
+        reshaped to (3, 32, ...). If they were made one by one, it has the first batch's 32, and a
+        view with the part's stride gives the same shape. Batch n is then element n of that.
+        """
         count, stride, buffer = self._part.count, self._part.stride, self.lease.buffer
         if column is None:
             return lambda at: None

@@ -9,7 +9,7 @@ from dataloader.plan.stream.windows import Source
 PASSES = 16  # for each lane that there is; by then a lane has all but certainly met every sample
 SAMPLES = 5_000_000  # read from the source, with those that are for other lanes
 INPUTS = 200_000  # of a cycled lane's own
-FEW = 2000  # inputs prove nothing where one stands for many samples of the source
+FEW = 2000  # a stage after `pack` or a mix must have had so many, since each takes much reading
 
 
 @dataclass(frozen=True)

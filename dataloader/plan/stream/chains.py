@@ -13,15 +13,15 @@ from dataloader.data.packing import Choice, Unfold
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.stages import Stage, fused
 from dataloader.plan.stream.barren import Patience
-from dataloader.plan.stream.indices import Indexed
+from dataloader.plan.stream.indices import IndexSource
 from dataloader.plan.stream.interleaving import Interleaved
 from dataloader.plan.stream.layout import Reading
 from dataloader.plan.stream.mixing import Mixed
 from dataloader.plan.stream.regrouping import Fitted, Grouped, Packed, SameFields
 from dataloader.plan.stream.shards import Stream
 from dataloader.plan.stream.sharing import Group, Shared
-from dataloader.plan.stream.staging import Staged, Stages
-from dataloader.plan.stream.windows import Chain, Source, Windows, Witness
+from dataloader.plan.stream.staging import Staged, Staging
+from dataloader.plan.stream.windows import Chain, Reporter, Source, Windows
 
 UNFOLD = Stage("map", Unfold())
 
@@ -48,7 +48,7 @@ class Chains:
     batch_size: int
     seed: int
     owned: Sequence[Any]
-    witness: Witness
+    reporter: Reporter
 
     @property
     def sparse(self) -> bool:
@@ -77,7 +77,14 @@ class Chains:
         seed: int,
         name: str,
     ) -> Chain:
-        """`name` is that of a mix's source."""
+        """A source, then a `Staged` link for the stages up to each that regroups, and after those.
+
+        `Text(...).map(tokenize).filter(f).pack(1024)` becomes this chain:
+
+            Interleaved -> Staged(decode, tokenize, filter, pack) -> SameFields -> Packed
+
+        `name` is empty, unless the pipeline is a source of a mix.
+        """
         source = self._source(pipeline, epoch, lane, seed, direct=not name and not stages)
         last: Windows = source
         pending: list[Stage] = []
@@ -90,7 +97,7 @@ class Chains:
             key, choice = (seed, epoch, lane, number), Choice()
             pending.append(_choosing(stage, choice) if stage.verb == "pack" else stage)
             if stage.regroups or number == len(stages):
-                how = Stages(
+                how = Staging(
                     fused(pending),
                     self.owned,
                     pipeline.max_skipped,
@@ -99,7 +106,7 @@ class Chains:
                     while_barren=None if ends else patience.check,
                     wants_many=stage.regroups and not pipeline.lanes and self.lanes > 1,
                 )
-                last = Staged(last, how, (b"stages", *key), lane, self.witness)
+                last = Staged(last, how, (b"stages", *key), lane, self.reporter)
                 pending, place, patience = [], None, replace(patience, first=False)
             if stage.regroups:
                 nbytes = (pipeline.memory or 0) // self.lanes
@@ -117,7 +124,7 @@ class Chains:
 
             return Mixed(origin, open_source, lane, lanes, self.batch_size if direct else None)
         if origin.stream is None:
-            return Indexed(
+            return IndexSource(
                 origin.reading, epoch, lane, lanes, cycled, cycled and not direct, origin.read
             )
         if (groups := origin.reading.groups) == lanes:

@@ -1,4 +1,15 @@
-"""Choosing a stream's layout, from the pipeline alone: never from the host or the workers."""
+"""Choosing a stream's layout, from the pipeline alone: never from the host or the workers.
+
+`lay_out` has three cases:
+
+1. The pipeline filters, packs, cycles or mixes. Its lanes then do real work, so there are up to 64,
+   and several may share a shard.
+2. Otherwise up to 8 lanes each read whole shards, a batch at a time. This is the *plain* layout.
+3. A shuffled built-in stream is mixed more widely than that. Its plain layout is kept as a second
+   one, for states of version 1.
+
+Every number here decides the order of samples, and so what a checkpoint means.
+"""
 
 import math
 from collections.abc import Callable
@@ -35,7 +46,7 @@ BLOCK = 32
 SHUFFLED = 1 << 16  # the most samples of files that the lanes' windows hold together
 UNBOUNDED = 1 << 62
 OPEN_SHARDS, MAX_MIXED = 64, 16  # in all lanes together, and in one
-LIGHT_SHARDS, LIGHT_BLOCK = 512, 8  # the same where an open one costs little, and its blocks
+LIGHT_SHARDS, LIGHT_BLOCK = 512, 8  # where an open shard costs little: more, in smaller blocks
 STRATA = 8  # for each lane
 MAX_STRATIFIED = 2 << 30  # bytes in a table's shard; a stratum that starts in it reads up to there
 RESIDENT_WINDOW = 8 << 20  # bytes; it only spreads the cost of a call over many rows
@@ -105,7 +116,7 @@ def _plain(pipeline: Pipeline, batch_size: int, shuffle: bool, seed: int, sized:
 
 
 def _shards(source: Any, seed: int, shuffle: bool, sized: bool) -> Reading:
-    """What is so of a stream however it is read."""
+    """The facts about a stream that are the same in every layout."""
     return Reading(
         *(type(origin(source)).__name__, seed, shuffle, BLOCK, 1),
         shards=int(source.shards),
@@ -147,14 +158,14 @@ class Chooser:
 
     sizes_of: SizesOf
     lanes: int
-    sharers: int  # of the memory
+    sharers: int  # how many datasets divide the memory between them
     recounted: bool
     packs: bool = False  # a batch then holds few samples, and need not draw from many strata
     readings: list[Reading] = field(default_factory=list)
     sizes: list[Indices | None] = field(default_factory=list)
 
     def resolve(self, pipeline: Pipeline, turn: int, shuffle: bool, seed: int) -> Pipeline:
-        """Lanes take `turn` samples at a time. A mix's sources get what it has and they lack."""
+        """Lanes take `turn` samples at a time. A mix's sources inherit the settings they lack."""
         memory, mixture = self._memory(pipeline), pipeline.source
         if not isinstance(mixture, Mixture):
             source, reading = self._read(pipeline, turn, shuffle, seed)

@@ -8,8 +8,8 @@ from dataloader.plan.interface import Planned, no_such_batch
 from dataloader.plan.orders import Cut, LaneKey, Piece, cut_of
 from dataloader.plan.shares import Share
 from dataloader.plan.stream.base import LanePlan
-from dataloader.plan.stream.lanes import ENDLESS
-from dataloader.plan.stream.layout import share_of
+from dataloader.plan.stream.layout import samples_in_lane
+from dataloader.plan.stream.sequence import ENDLESS
 
 
 class EndlessPlan(LanePlan):
@@ -51,4 +51,4 @@ class EndlessPlan(LanePlan):
         if spec.size and not spec.repeat:
             samples = min(samples, spec.size)
         before = epoch * (spec.size or 0) + samples
-        return {(0, lane, 0): share_of(before, lane, lanes, size) for lane in range(lanes)}
+        return {(0, lane, 0): samples_in_lane(before, lane, lanes, size) for lane in range(lanes)}

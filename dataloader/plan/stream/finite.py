@@ -12,8 +12,8 @@ from dataloader.plan.orders import Cut, LaneKey, Mark, Need, Order, Piece, Scan,
 from dataloader.plan.shares import Share, Span
 from dataloader.plan.spec import Spec
 from dataloader.plan.stream.base import LanePlan
-from dataloader.plan.stream.lanes import ENDLESS, Extents
 from dataloader.plan.stream.layout import lane_lengths, nothing_left
+from dataloader.plan.stream.sequence import ENDLESS, Extents
 
 MAX_AHEAD = 1 << 40  # samples; it keeps a scan's end within what a message can hold
 MAX_LANE = 1 << 56  # samples; a scan that claims more is not believed

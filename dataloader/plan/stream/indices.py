@@ -14,18 +14,21 @@ from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure
 from dataloader.plan.shuffle import permute, permute_at
-from dataloader.plan.stream.layout import Reading, lane_name, share_of
+from dataloader.plan.stream.layout import Reading, lane_name, samples_in_lane
 from dataloader.plan.stream.windows import Source
 
 MIN_PASS = 32  # samples in a lane; shorter passes share a window
 KEPT_UP_TO = 1 << 16  # samples; such a pass is shuffled once for all of a worker's lanes
 
 
-class Indexed(Source):
-    """Its windows are indices, for a `Fetch` stage to read; or with `read`, their samples.
+class IndexSource(Source):
+    """Its windows are indices, for a `ReadByIndex` stage to read; or with `read`, their samples.
 
-    Cycled, the passes are one sequence. If the lanes are `turning`, they change places in it with
-    each pass, or an unshuffled lane could meet the same samples for ever, and keep none of them.
+    With 3 lanes and blocks of 2, lane 1 has positions 2, 3, 8, 9, 14, 15 and so on of the order.
+
+    When it is cycled, the passes are one sequence. If the lanes are `turning`, they change places
+    with each pass. Otherwise an unshuffled lane could meet the same samples for ever, and its
+    filter might keep none of them.
     """
 
     def __init__(
@@ -42,7 +45,9 @@ class Indexed(Source):
         self._size, self._turning, self._read = reading.size or 0, turning, read
         self._cycled = cycled
         self._length = (
-            1 << 62 if cycled and self._size else share_of(self._size, lane, lanes, reading.block)
+            1 << 62
+            if cycled and self._size
+            else samples_in_lane(self._size, lane, lanes, reading.block)
         )
         self._at = 0
 
@@ -100,14 +105,18 @@ def _turn(passes: int, lanes: int) -> int:
 
 
 def _shuffled(key: Any, size: int, positions: Indices) -> Indices:
-    return _whole(key, size)[positions] if size <= KEPT_UP_TO else permute_at(key, size, positions)
+    return (
+        _cached_permutation(key, size)[positions]
+        if size <= KEPT_UP_TO
+        else permute_at(key, size, positions)
+    )
 
 
-_whole = lru_cache(maxsize=64)(permute)
+_cached_permutation = lru_cache(maxsize=64)(permute)
 
 
 @dataclass(frozen=True)
-class Fetch(Stage):
+class ReadByIndex(Stage):
     """Reads a random dataset. As a stage, it lets a sample that fails be found and skipped."""
 
     label: str = ""

@@ -1,4 +1,13 @@
-"""The windows of a group of lanes: blocks from several of its shards in turn, shuffled together."""
+"""The windows of a group of lanes: blocks from several of its shards in turn, shuffled together.
+
+Take the shards aaaaa, bbb and cccc, with two open at once, blocks of 2 and windows of 6:
+
+    window 0    aa bb aa
+    window 1    b a cc cc    b's short block ends it, and c is opened in its place
+
+A block is first *claimed*, which only counts its samples as passed, and then read. So where the
+shards' sizes are known, whole windows can be skipped without opening a file.
+"""
 
 import time
 from collections import deque
@@ -32,7 +41,8 @@ class Interleaved(Source):
         self._stream, self._reading = stream, stream.reading
         self._group, self._cycled = group, cycled
         reading = stream.reading
-        # Where windows end can be told without reading. A live source must be read all the same.
+        # Whether the windows' ends can be worked out without reading them, so that some can be
+        # skipped. A live source must be read in any case.
         self._foreseen = not (reading.nbytes or reading.live or cycled or reading.size is not None)
         self._together = self._foreseen and reading.sized and stream.rowwise
         self._given: int
@@ -160,7 +170,11 @@ class Interleaved(Source):
             count -= size
 
     def _leap(self, count: int) -> None:
-        """Skip in a lone shard of unknown size, which is right only if something follows."""
+        """Skip in a lone shard of unknown size.
+
+        The shard may end inside what is skipped, and its length would then be unknown. So the next
+        window is read at once, and if there is none, the skip is undone.
+        """
         first = self.mark()
         self._pass_over(count)
         before = self.mark()
@@ -171,7 +185,7 @@ class Interleaved(Source):
         self.restore(first)
 
     def several(self, count: int) -> Samples | None:
-        """With one read of each shard, and one shuffle."""
+        """The same samples as several calls of `next` give, with only one read of each shard."""
         if not self._together or count <= max(self._reading.window, self._reading.block):
             return self.next()
         before, windows, total = self.mark(), [], 0

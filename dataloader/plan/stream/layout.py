@@ -25,14 +25,14 @@ class Reading(msgspec.Struct, frozen=True, cache_hash=True):
     shards: int = 0
     groups: int = 0
     mixed: int = 1  # shards that a group reads at once
-    nbytes: int = 0  # that fill a window too; 0 if only the count does
-    size: int | None = None  # the indices; or where a stream is cut
+    nbytes: int = 0  # a window also ends at so many bytes, unless this is 0
+    size: int | None = None  # the dataset's, if it is read by index; else where a group is cut off
     sized: bool = False  # every shard's size is known
     skips: bool = False  # the dataset has a `skip` of its own
     live: bool = False
     strata: bool = False  # neighbouring shards resemble each other, so they go to different groups
     resident: int = 0  # the bytes of a table that is kept in memory
-    remote: bool = False  # whatever is read twice or in vain is downloaded so
+    remote: bool = False  # it is downloaded, so reading anything twice or in vain is costly
     ends: bool = True  # it is known not to go on for ever
 
     @property
@@ -42,6 +42,8 @@ class Reading(msgspec.Struct, frozen=True, cache_hash=True):
 
 
 class Lanes(msgspec.Struct, frozen=True):
+    """A layout: how many lanes there are, and how each of their datasets is read."""
+
     count: int
     readings: tuple[Reading, ...]  # more than one in a mix
     recounted: bool = False  # the lanes' samples are not the dataset's, one for one
@@ -87,10 +89,10 @@ def lane_lengths(lanes: Lanes, sizes: Indices | None, epoch: int) -> list[int]:
     if sizes is not None:
         return [int(sizes[shards].sum()) for shards in deal(reading, epoch)]
     total = reading.size or 0
-    return [share_of(total, lane, lanes.count, reading.block) for lane in range(lanes.count)]
+    return [samples_in_lane(total, lane, lanes.count, reading.block) for lane in range(lanes.count)]
 
 
-def share_of(total: int, lane: int, lanes: int, block: int) -> int:
+def samples_in_lane(total: int, lane: int, lanes: int, block: int) -> int:
     """How many of `total` samples a lane has, when the lanes take a block each in turn."""
     rounds, rest = divmod(total, lanes * block)
     return rounds * block + min(block, max(0, rest - lane * block))

@@ -15,7 +15,7 @@ from dataloader.data.batch import Indices
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.pipeline import Mixture
-from dataloader.plan.stream.layout import lane_name, share_of
+from dataloader.plan.stream.layout import lane_name, samples_in_lane
 from dataloader.plan.stream.staging import WINDOW
 from dataloader.plan.stream.windows import Chain, Slices, Source
 
@@ -38,7 +38,9 @@ class Mixed(Source):
         self._lane, self._lanes, self._turn = lane, lanes, turn
         self._window = -(-MIN_WINDOW // turn) * turn if batch_size else WINDOW
         # A change comes at the first of this lane's samples that is at or after its position.
-        self._starts = [share_of(start, lane, lanes, turn) for start in self._schedule.starts]
+        self._starts = [
+            samples_in_lane(start, lane, lanes, turn) for start in self._schedule.starts
+        ]
         self._open = open_source
         self._used: dict[str, Slices] = {}
         self._origins: list[Source] = []  # their first links

@@ -101,6 +101,7 @@ class Reader:
             self.have, self._nbytes = window.stop, self._nbytes + window.nbytes
 
     def _evict(self, start: int) -> None:
+        """Drop the oldest windows before sample `start`, as far as the limits above demand."""
         size, live = self._size, self._lanes.live
         nbytes = self._nbytes * max(1, self._lanes.count // FULL_HISTORIES)
         # One batch stays behind `start`, for a retry or a batch of repeats.
@@ -139,7 +140,11 @@ class Reader:
         return parts[::-1]
 
     def marks(self, samples: range) -> Iterator[tuple[int, Mark]]:
-        """The latest from which each of these can be reached, with its place. None comes twice."""
+        """The latest mark before each of these samples, with the first of them that it serves.
+
+        If windows start at 0, 100 and 200, the samples 90, 130 and 170 give (1, the mark at 100)
+        and (0, the mark at 0).
+        """
         starts, stop = [], samples[-1] + 1
         if not (self.failure or self.ended):
             starts.append((self.have, self._chain.mark(), self._chain.source.reached))
@@ -216,10 +221,8 @@ class Readers:
 
     def near(self, piece: Piece, distance: int) -> Iterator[Piece]:
         """Single samples to try in turn: after the piece, before it, and in another lane."""
-        places, lanes = (
-            [(piece.lane, piece.stop + distance)],
-            self._spec.layouts[piece.layout].count,
-        )
+        places = [(piece.lane, piece.stop + distance)]
+        lanes = self._spec.layouts[piece.layout].count
         others = 0 if self._spec.live else lanes - 1  # theirs cannot be read again
         if (beyond := distance - piece.start) >= 0 and others:
             at, lane = divmod(beyond, others)
@@ -238,7 +241,12 @@ class Readers:
     def _take(self, piece: Piece, first: float) -> Reader:
         """The furthest reader that still has sample `first`, or else a new one.
 
-        It is not among the open ones while in use, so one that is interrupted is never used again.
+        Say that a lane has readers holding samples 100 to 200 and 900 to 1,000. Sample 950 comes
+        from the second, and sample 300 from the first, which reads on to it. Sample 50 needs a new
+        reader, which starts at the task's mark, or without one at the lane's start. So does sample
+        50,000, if the task has a mark near it.
+
+        A reader is not among the open ones while in use, so an interrupted one is never used again.
         """
         key, mark = piece.key, self._marks.get(piece.key)
         mark = mark if mark and mark.have <= first else None

@@ -16,7 +16,7 @@ from dataloader.data.stages import not_rowwise
 from dataloader.data.streams import Rearranged, has_state, is_built_in, is_encoded, undecoded
 from dataloader.plan.stream import states
 from dataloader.plan.stream.layout import Reading
-from dataloader.plan.stream.windows import Witness
+from dataloader.plan.stream.windows import Reporter
 
 RECORD_BYTES = 150  # beside its contents
 
@@ -28,7 +28,7 @@ class Stream:
     reading: Reading
     sizes: Indices | None
     fresh: Callable[[], tuple[Any, Sequence[Any]]]  # a new copy of the dataset, and its generators
-    witness: Witness
+    reporter: Reporter
     rowwise: bool  # it gives the same samples however many are read at once
     max_shards: int  # that may be damaged
     scope: str  # whose limit that is
@@ -73,7 +73,7 @@ class Shard:
                     f"{self._reading.name}.state_dict() cannot be saved, so resuming reads its "
                     f"open shards from their start. Return plain data and numpy arrays ({error!r})"
                 )
-                self._stream.witness.notices.append(Notice.of("warning", text))
+                self._stream.reporter.notices.append(Notice.of("warning", text))
         return self._number, self.passed, *self._state
 
     def claim(self) -> tuple[int, int]:
@@ -116,7 +116,7 @@ class Shard:
                 raise Failed(failure) from error
             limit = self._stream.max_shards, self._stream.scope
             self._ended, text = True, failure.first_line
-            self._stream.witness.notices.append(Notice.of("shard", text, *limit))
+            self._stream.reporter.notices.append(Notice.of("shard", text, *limit))
         if self._ended or self._offset == self.size:  # an open shard may hold megabytes
             self._dataset, self._next, self._has_state = None, None, False
         return parts
@@ -165,7 +165,7 @@ class Shard:
 
     def _call(self, purpose: str, method: Callable[[Any], Any], argument: Any) -> Any:
         self._doing, rowwise = purpose, self._stream.rowwise
-        self._stream.witness.note(f"{self._where()}, in {self._reading.name}.{purpose}")
+        self._stream.reporter.note(f"{self._where()}, in {self._reading.name}.{purpose}")
         key = purpose.encode(), self._reading.seed, self._epoch, self._number, self._offset
         with Scope(key) as scope:
             if not rowwise and not self._built_in:

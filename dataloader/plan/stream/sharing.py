@@ -1,9 +1,12 @@
 """Lanes that share shards. Each takes every n-th sample of their group's windows.
 
-A worker reads a window once, and deals each of its open lanes their samples. So when lane 0 is ten
-windows ahead, lane 1 has ten hands waiting, and need not open the shards again. A lane that is
-opened later, or had no room for more hands, is dealt from the latest whole windows if it is among
-them, and otherwise gets a reader of its own until it has caught up.
+A worker reads a window once, and deals each of its open lanes a *hand*: that lane's samples of it.
+With two lanes and the window abcdef, lane 0's hand is ace and lane 1's is bdf. So when lane 0 is
+ten windows ahead, lane 1 has ten hands waiting, and need not open the shards again.
+
+A lane may miss some hands, because it was opened later or had no room for more. It then takes them
+from the latest whole windows, which are kept. If it is further behind than those, it gets a reader
+of its own until it has caught up.
 """
 
 from collections import OrderedDict, deque
@@ -21,7 +24,9 @@ from dataloader.plan.stream.windows import Source
 
 NEAR = 16  # windows; a reader that is further behind is not worth bringing up
 WAITING_BATCHES = 4  # a lane's hands may hold so many, however large the samples are
-ABANDONED = 4  # a full lane has left this worker if it misses so many times as many windows
+# A lane has probably moved to another worker if its hands lie unused while so many times as many
+# windows are read. They are then dropped.
+ABANDONED = 4
 Place = tuple[int, int]  # a window's pass, and the samples before it in that
 
 
@@ -83,7 +88,7 @@ class Group:
         return reader
 
     def _put_back(self, reader: Interleaved) -> None:
-        """The others are kept only if they stand where a lane will go on."""
+        """Keep this reader, deal to all lanes, and drop the readers that no lane will use."""
         wanted = {lane.deal(self._windows) for lane in self.lanes}
         others = {place: each for place, each in self._readers.items() if place in wanted}
         self._readers = others | {_place(reader.mark()): reader}
@@ -97,7 +102,7 @@ class Group:
         self._windows[place] = window
         self._room -= window.nbytes
         while self._room < 0 and len(self._windows) > 2:
-            for lane in self.lanes:  # before it is too late
+            for lane in self.lanes:  # before the oldest window is dropped
                 lane.deal(self._windows)
             self._room += self._windows.popitem(last=False)[1].nbytes
         return samples

@@ -17,7 +17,7 @@ from dataloader.data.failure import ASSUMED_LENGTH, Failed, Failure, Notice
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure, made_of
 from dataloader.plan.stream.layout import lane_name
-from dataloader.plan.stream.windows import Slices, Windows, Witness
+from dataloader.plan.stream.windows import Reporter, Slices, Windows
 
 # Inputs at a time. Few, so that the work comes evenly and little is lost with a worker; enough
 # that the cost of a window is small beside a tokenizer's.
@@ -35,7 +35,9 @@ Origins = list[int] | None  # the input that each sample came from, as long as t
 
 
 @dataclass(frozen=True)
-class Stages:
+class Staging:
+    """What a `Staged` link runs, and how."""
+
     stages: Sequence[Stage]
     owned: Sequence[Any]  # the generators to seed
     max_skipped: float | None
@@ -49,9 +51,11 @@ class Stages:
 class Staged(Windows):
     """A mark has how many inputs were taken, which seeds each window, and how many were dropped."""
 
-    def __init__(self, inner: Windows, how: Stages, key: Key, lane: int, witness: Witness) -> None:
+    def __init__(
+        self, inner: Windows, how: Staging, key: Key, lane: int, reporter: Reporter
+    ) -> None:
         self._slices, self._how, self._key = Slices(inner), how, key
-        self._name, self._witness = lane_name(lane), witness
+        self._name, self._reporter = lane_name(lane), reporter
         self._random = bool(how.owned) or any(stage.random for stage in how.stages)
         self._packs = how.stages[0].verb == "pack"
         self._inputs_at_once = PACKED_WINDOW if self._packs else WINDOW
@@ -68,10 +72,10 @@ class Staged(Windows):
     def next(self) -> Samples | None:
         inputs = self._slices.take(self._inputs_at_once)
         if inputs is None and self._how.wants_many and 0 < self._taken < FEW:
-            self._witness.notices.append(Notice.of("advice", _TOO_FEW))
+            self._reporter.notices.append(Notice.of("advice", _TOO_FEW))
         if inputs is None or not (count := fields.count(inputs)):
             return inputs
-        self._witness.watch.lap(self._witness.reading)
+        self._reporter.watch.lap(self._reporter.reading)
         self._inputs, self._count, dropped = fields.unpack(inputs), count, self._dropped
         had_torch = "torch" in sys.modules
         samples = self._run()
@@ -92,10 +96,10 @@ class Staged(Windows):
             if self._random:
                 scope.seed(self._how.owned)
             for stage in self._how.stages:
-                self._witness.note(f"{self._window()}, in {stage.name}")
+                self._reporter.note(f"{self._window()}, in {stage.name}")
                 apply = self._each if stage.per_sample else self._all
                 samples, origins = apply(stage, samples, origins)
-                self._witness.watch.lap(stage.name)
+                self._reporter.watch.lap(stage.name)
                 if not self._size(stage, samples):
                     return []
         return samples
@@ -187,7 +191,7 @@ class Staged(Windows):
             )
             raise Failed(Failure(message, stage=failure.stage)) from error
         self._last_drop = line
-        self._witness.notices.append(Notice.of("sample", line))
+        self._reporter.notices.append(Notice.of("sample", line))
 
     def _window(self) -> str:
         return f"inputs {self._taken} to {self._taken + self._count - 1} of {self._name}"

@@ -40,7 +40,10 @@ class Source(Windows):
     reached = 0  # if it reads a mix, a position that it has drawn nothing beyond
 
     def skip(self, count: int) -> int:
-        """Pass over the whole windows in the next `count` samples, if that is cheap. How many?"""
+        """Pass over the whole windows in the next `count` samples, if that is cheap.
+
+        Returns how many samples it has passed over.
+        """
         return 0
 
     def prefetch(self) -> None:
@@ -52,7 +55,7 @@ class Source(Windows):
 
 
 @dataclass
-class Witness:
+class Reporter:
     """How a lane tells its worker what it is doing."""
 
     note: Callable[[str], None]  # told what is about to be done, in case that kills the process

@@ -47,7 +47,9 @@ class Extents:
     ) -> tuple[list[Piece], list[Need]]:
         """The pieces at `start` to `stop` of the sequence, and the scans that would confirm them.
 
-        The range lies within one batch. Lanes that have not ended are taken as endless.
+        The range lies within one batch of `size`. Lanes that have not ended are taken as endless.
+        Scans go `ahead` samples further than they must, in all lanes together, so that the next
+        batches need none.
         """
         lengths, heads, full = self._shape(size, lead)
         if start < lead:
