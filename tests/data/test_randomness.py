@@ -120,3 +120,11 @@ def test_rng_and_empty_work_outside_a_loader():
     assert dl.rng().random() != dl.rng().random()
     array = dl.empty((2, 3), np.uint8)
     assert (array.shape, array.dtype) == ((2, 3), np.uint8)
+
+
+def test_torchs_initial_seed_fits_an_int64():
+    import torch
+
+    data = Arrays(x=np.arange(64)).map(lambda _: torch.tensor(torch.initial_seed()))
+    with dl.Loader(data, workers=0) as loader:
+        assert len({batch["data"].item() for batch in loader}) == 64

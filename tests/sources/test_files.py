@@ -116,3 +116,24 @@ def test_a_state_follows_files_that_move_and_not_a_list_in_another_order(tmp_pat
     for names, saved in ("abc", state), ("cab", state), ("bac", resume("here", "abc", None)):
         with pytest.raises(dl.ConfigError, match=r"another order.*sorted\(\).*strict=False"):
             resume("here", names, saved)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_source_that_joins_a_mix_later_may_change_only_until_it_is_drawn_from(tmp_path, stream):
+    for name in "abc":
+        (tmp_path / name).write_text("123\n" * 4)
+
+    def data(names):
+        sources = {"first": tokens([tmp_path / "a"]), "late": tokens([tmp_path / n for n in names])}
+        mixed = mix(sources, [1, 0], size=8, changes={8: [1, 1]})
+        return mixed.cycle(8) if stream else mixed
+
+    with loading(data("bac"), 2) as loader:
+        states = [loader.state_dict() for _ in range(2) for _ in loader]
+    before, after = states[3:5]  # at samples 8 and 10
+    for names, state in ("bac", after), ("abc", before):
+        with loading(data(names), 2, state) as loader:
+            assert loader.state_dict()["samples"] == state["samples"]
+    for names in "abc", "ba":
+        with pytest.raises(dl.ConfigError, match=r"already drawn from 'late'.*strict=False"):
+            dl.Loader(data(names), 2).load_state_dict(after)

@@ -372,3 +372,10 @@ def test_marks_are_not_used_when_pack_is_told_of_other_fields():
     with pytest.warns(match="read again"):
         (found,) = batches(build(pad={"mask": 0}), 4, 1, state=state)
     assert found["input_ids"][0].tolist() == [480] * 4 + [483] * 4
+
+
+def test_advice_for_ranks_points_at_the_users_own_line():
+    loader = dl.Loader(Numbers(9).filter(keep), rank=0, world_size=2, workers=0)
+    with loader, pytest.warns(match="must read all") as caught:
+        next(iter(loader))
+    assert [each.filename for each in caught] == [__file__]
