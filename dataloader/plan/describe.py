@@ -107,7 +107,8 @@ def _weights(pipeline: Pipeline) -> MixWeights | None:
     if isinstance(pipeline.source, Mixture):
         return MixWeights(schedule.steps, "marks" if pipeline.in_lanes else "samples", 1)
     mix = origin(pipeline.source)
-    size, late = mix.size(), getattr(mix, "_late_sources", dict)()
+    size = mix.size()
+    late: dict[str, str] = getattr(mix, "_late_sources", dict)()
     if pipeline.cycled:
         direct = not pipeline.in_lanes and isinstance(pipeline.source, RandomDataset)
         return MixWeights(schedule.steps, "samples" if direct else "marks", size, late)
