@@ -33,7 +33,7 @@ class WaitTimeout(ServiceError, TimeoutError):
     """A client's `timeout` passed. Nothing is lost, and the call can be repeated."""
 
 
-def whole(name: str, value: object, least: int = 0) -> int:
+def whole_number(name: str, value: object, least: int = 0) -> int:
     """Return `value` as an int, or say why argument `name` cannot take it."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         if least <= int(value) < 2**63:
@@ -60,11 +60,11 @@ def seconds(name: str, value: object) -> float:
 def byte_count(name: str, value: int | str) -> int:
     """A number of bytes, or text such as "500MB" or "2 GiB"."""
     if not isinstance(value, str):
-        return whole(name, value, 1)
+        return whole_number(name, value, 1)
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", value.strip().lower())):
         raise ConfigError(f'{name} must be a number of bytes or text such as "2GB", got {value!r}')
     unit = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))
-    return whole(name, int(float(match[1]) * unit), 1)
+    return whole_number(name, int(float(match[1]) * unit), 1)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

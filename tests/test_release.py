@@ -414,6 +414,9 @@ CASES |= {
     "packed whole": case(PACKED.pack(16, split=False).interleave(lanes=2), 4, **SHUFFLE),
     "batched by length": case(Shards(LONG).batch_by(lambda s: s["label"] % 7, 50), None, **SHUFFLE),
     "budget": case(arrays(), None, sampler=BudgetSampler(np.arange(53) % 9, 20), world_size=2),
+    "mix with a late source": case(
+        mix({"a": arrays(20), "b": arrays(9)}, [1, 0], 40, changes={48: [1, 1]}), 4, **SHUFFLE
+    ),
     "cycled": case(Shards(UNEVEN).cycle(96), 4, world_size=2, **SHUFFLE),
     "mixed streams": case(
         mix(

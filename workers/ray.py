@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from dataloader.errors import ConfigError, ServiceError, require, whole
+from dataloader.errors import ConfigError, ServiceError, require, whole_number
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import POLLIN, Link, wait
@@ -185,7 +185,7 @@ def ray_workers(
             "serve it with --bind or bind= tcp://HOST:PORT"
         )
     count = None if workers == "auto" else worker_count(workers)
-    pool_size = None if pool_size is None else whole("pool_size", pool_size, 1)
+    pool_size = None if pool_size is None else whole_number("pool_size", pool_size, 1)
     ray, key_file = require("ray", "ray"), Path(where.key.path)
     environment = dict(runtime_env or {})
     with ExitStack() as resources:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from dataloader.errors import ServiceError, whole
+from dataloader.errors import ServiceError, whole_number
 from dataloader.transport import messages as m
 from dataloader.transport.address import Address
 from dataloader.transport.control import ABSENCE, Link
@@ -20,7 +20,7 @@ def scale(
     address: Address, workers: int, pool: str | None = None, timeout: float = ABSENCE
 ) -> list[str]:
     """Ask a service to resize its pools, and return their names."""
-    request = m.Scale(worker_count(whole("workers", workers)), pool)
+    request = m.Scale(worker_count(whole_number("workers", workers)), pool)
     with closing(Link(address)) as link:
         pools: list[str] = link.ask(request, m.Scaled, timeout).pools
     if not pools:

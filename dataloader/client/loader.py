@@ -26,7 +26,7 @@ from dataloader.client.service import start_private
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch
-from dataloader.errors import ConfigError, DataError, ServiceError, whole
+from dataloader.errors import ConfigError, DataError, ServiceError, whole_number
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan import checkpoint
 from dataloader.plan.describe import check_batching, describe
@@ -276,7 +276,7 @@ class Loader:
 
         An endless stream without `size` has no epochs, and goes on.
         """
-        elsewhere = whole("epoch", epoch) != self.epoch or self._cursor.taken
+        elsewhere = whole_number("epoch", epoch) != self.epoch or self._cursor.taken
         if elsewhere and not (self._spec.endless and self._spec.size is None):
             self._go_to(int(epoch))
 
@@ -317,7 +317,7 @@ class Loader:
         if feed := self._feed:
             feed.scale(workers)
         else:
-            count = worker_count(whole("workers", workers))
+            count = worker_count(whole_number("workers", workers))
             self._settings = msgspec.structs.replace(self._settings, workers=count, auto=False)
 
     def stats(self) -> dict[str, Any]:

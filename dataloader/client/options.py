@@ -4,7 +4,7 @@ import os
 from typing import Any, get_args
 
 from dataloader.client.devices import device_for
-from dataloader.errors import ConfigError, byte_count, flag, seconds, whole
+from dataloader.errors import ConfigError, byte_count, flag, seconds, whole_number
 from dataloader.plan.orders import MAX_INDICES
 from dataloader.plan.shares import LastBatch, Steps
 from dataloader.plan.spec import Spec
@@ -37,9 +37,9 @@ class Options:
             rank, world_size = 0, 1
         if rank is None or world_size is None:
             raise ConfigError(f"pass both rank= and world_size=; got {rank=}, {world_size=}")
-        if whole("rank", rank) >= whole("world_size", world_size, 1):
+        if whole_number("rank", rank) >= whole_number("world_size", world_size, 1):
             raise ConfigError(f"rank counts from 0 and must be below {world_size=}; got {rank=}")
-        if prefetch is not None and whole("prefetch", prefetch, 1) > MAX_CREDITS:
+        if prefetch is not None and whole_number("prefetch", prefetch, 1) > MAX_CREDITS:
             raise ConfigError(f"prefetch must be at most {MAX_CREDITS}, got {prefetch}")
         self.ordered = flag("ordered", ordered)
         check_last_batch(last_batch)
@@ -71,7 +71,7 @@ def settings_from(
     """How the workers run. `sharers` is the number of loaders that share this host's cores."""
     count = worker_count(workers, sharers)
     memory = None if worker_memory is None else byte_count("worker_memory", worker_memory)
-    threads = whole("threads", threads, 1)
+    threads = whole_number("threads", threads, 1)
     return Settings(
         count, threads, seconds("task_timeout", task_timeout), memory, workers == "auto"
     )

@@ -109,17 +109,22 @@ class Shield:
         try:
             with self.resources:
                 while (call := self._calls.get()) and not self.closed:
-                    _run(*call)
-                    del call  # it may hold the object whose finaliser closes this shield
+                    reply, outcome = call[2], _run(*call[:2])
+                    # It may hold the object whose finaliser closes this shield. That should run in
+                    # the caller's thread, which can wait for the closing.
+                    del call
+                    reply.put(outcome)
+                    del reply, outcome
         finally:
             _threads.discard(threading.get_ident())
             self._ended = True
             self._farewell.put(None)
 
 
-def _run(function: Callable[..., Any], arguments: tuple[Any, ...], reply: SimpleQueue[Any]) -> None:
+def _run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The result and the error, of which one is None."""
     try:
-        reply.put((function(*arguments), None))
+        return function(*arguments), None
     except BaseException as error:
         no_files = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
-        reply.put((None, out_of_files() if no_files else error))
+        return None, out_of_files() if no_files else error

@@ -17,7 +17,7 @@ from dataloader.data.names import advice_on, fallback, is_our_method, missing
 from dataloader.data.packing import Packer
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.stages import Stage, Transform
-from dataloader.errors import ConfigError, byte_count, whole
+from dataloader.errors import ConfigError, byte_count, whole_number
 
 _BY_NAME = "dict", "OrderedDict", "DataFrame", "NpzFile", "DatasetDict"  # often taken for datasets
 
@@ -87,7 +87,7 @@ class Dataset(ABC):
     @fallback
     def cycle(self, size: int | None = None) -> "StreamDataset":
         """Start again at the end, for ever. With `size`, an epoch is the next so many samples."""
-        size = None if size is None else whole("size", size, 1)
+        size = None if size is None else whole_number("size", size, 1)
         return _streamed(replace(unwrap(self), cycled=True, size=size))
 
     @fallback
@@ -120,7 +120,9 @@ class Dataset(ABC):
         """Pass over samples that fail, up to a share, and end damaged shards at the damage."""
         if not isinstance(max_share, int | float) or not 0 <= max_share <= 1:
             raise ConfigError(f"max_share must be from 0 to 1, got {max_share!r}")
-        return self._with(max_skipped=float(max_share), max_shards=whole("max_shards", max_shards))
+        return self._with(
+            max_skipped=float(max_share), max_shards=whole_number("max_shards", max_shards)
+        )
 
     def _then(self, stage: Stage) -> Self:
         before = unwrap(self).stages
@@ -263,7 +265,7 @@ class StreamDataset(Dataset):
         """
         nbytes = None if memory is None else byte_count("memory", memory)
         given = {"lanes": lanes, "window": window, "memory": nbytes}
-        return self._with(**{k: whole(k, v, 1) for k, v in given.items() if v is not None})
+        return self._with(**{k: whole_number(k, v, 1) for k, v in given.items() if v is not None})
 
 
 class Indexed(Adapter, RandomDataset):

@@ -27,7 +27,7 @@ from dataloader.data.columns import offsets_of
 from dataloader.data.context import empty, notify
 from dataloader.data.fields import IGNORED, Samples
 from dataloader.data.stages import Transform
-from dataloader.errors import ConfigError, flag, nearest, whole
+from dataloader.errors import ConfigError, flag, nearest, whole_number
 
 _INTEGERS, _NUMBERS = "iu", "biuf"  # numpy's kinds
 FLAGS = "position_ids"  # the flags use this name, since no field of the user's can keep it
@@ -55,9 +55,9 @@ class Packer:
     pad: Any
 
     def __post_init__(self) -> None:
-        whole("length", self.length, 1)
+        whole_number("length", self.length, 1)
         if self.eos is not None:
-            whole("eos", self.eos)
+            whole_number("eos", self.eos)
         values = self.pad.values() if isinstance(self.pad, Mapping) else [self.pad]
         if not all(isinstance(value, Real) for value in values):
             raise ConfigError(

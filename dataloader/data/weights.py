@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataloader.data.batch import Indices
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 
 MAX_PERIOD = 1_000_000  # shares that need a longer pattern are rounded to millionths
 Weights = Mapping[str, float] | Sequence[float]
@@ -41,7 +41,7 @@ class Schedule:
             in_toml = isinstance(key, str) and re.fullmatch(r"\d+(_\d+)*", key)
             position = int(key) if in_toml else key
             try:
-                given[whole("a position", position)] = _weights_by_name(names, changed)
+                given[whole_number("a position", position)] = _weights_by_name(names, changed)
             except ConfigError as error:
                 raise ConfigError(f"changes[{key!r}]: {error}") from None
         self.steps: WeightSteps = []

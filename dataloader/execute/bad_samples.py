@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataloader.data.batch import Indices
-from dataloader.data.blame import skippable
 from dataloader.data.context import Key, Scope
 from dataloader.data.failure import Failed, Failure
+from dataloader.data.skippable import skippable
 from dataloader.data.stages import StageFailure
 from dataloader.execute.rows import Rows
 

@@ -14,7 +14,7 @@ from dataloader.data.dataset import RandomDataset, is_stream, unwrap
 from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.streams import is_built_in
-from dataloader.errors import ConfigError, flag, whole
+from dataloader.errors import ConfigError, flag, whole_number
 from dataloader.plan.samplers import (
     BatchSampler,
     GivenSampler,
@@ -48,8 +48,12 @@ def check_batching(
 ) -> None:
     """Check the arguments that say what the batches are. It reads nothing."""
     stream = is_stream(pipeline := unwrap(dataset))
-    whole("seed", seed)
-    if batch_size is not None and whole("batch_size", batch_size, 1) > MAX_STREAM_BATCH and stream:
+    whole_number("seed", seed)
+    if (
+        batch_size is not None
+        and whole_number("batch_size", batch_size, 1) > MAX_STREAM_BATCH
+        and stream
+    ):
         raise ConfigError(f"a stream's batch_size must be at most 2**48, got {batch_size}")
     if batch_size is not None and pipeline.grouped:
         raise ConfigError(".batch_by() decides each batch's size; leave out batch_size=")
@@ -118,7 +122,7 @@ def _weights(pipeline: Pipeline) -> MixWeights | None:
 
 
 def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:
-    samples = whole(f"{spec.name}.size()", pipeline.source.size())
+    samples = whole_number(f"{spec.name}.size()", pipeline.source.size())
     if not isinstance(sampler, Sampler | BatchSampler | None):
         sampler = ListSampler(sampler, samples)
     changes: dict[str, Any] = {"grouped": makes_batches(sampler)}
@@ -159,10 +163,10 @@ def _sampler_size(sampler: Sampler | BatchSampler, seed: int) -> int:
     with Scope((b"sampler", seed, 0)) as scope:
         scope.seed()
         if isinstance(sampler, Sampler):
-            return whole(f"{type(sampler).__name__}.size()", sampler.size())
+            return whole_number(f"{type(sampler).__name__}.size()", sampler.size())
         if type(sampler).num_batches is BatchSampler.num_batches:
             return sum(1 for _ in sampler.batches(0))
-        return whole(f"{type(sampler).__name__}.num_batches()", sampler.num_batches())
+        return whole_number(f"{type(sampler).__name__}.num_batches()", sampler.num_batches())
 
 
 def _streamed(given: Pipeline, spec: Spec, shuffle: bool) -> tuple[Pipeline, Spec]:

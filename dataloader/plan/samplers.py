@@ -11,7 +11,7 @@ import numpy as np
 
 from dataloader.data.batch import Indices
 from dataloader.data.context import Key
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.plan.shuffle import permute
 
 
@@ -37,22 +37,26 @@ class SeededSampler(Sampler):
     """What the built-in samplers share. With no seed and no loader, it draws one of its own."""
 
     def __init__(self, size: int, seed: int | None = None) -> None:
-        self._size = whole("size", size)
-        self.seed = None if seed is None else whole("seed", seed)
+        self._size = whole_number("size", size)
+        self.seed = None if seed is None else whole_number("seed", seed)
         self._drawn = secrets.randbits(63)
 
     def size(self) -> int:
         return self._size
 
     def _key(self, purpose: bytes, epoch: int) -> Key:
-        return purpose, self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
+        return (
+            purpose,
+            self._drawn if self.seed is None else self.seed,
+            whole_number("epoch", epoch),
+        )
 
 
 class SeekableSampler(SeededSampler):
     """A sampler that computes any part of an epoch on its own. See `is_seekable`."""
 
     def indices(self, epoch: int = 0) -> Indices:
-        return self._between(whole("epoch", epoch), 0, self._size)
+        return self._between(whole_number("epoch", epoch), 0, self._size)
 
     @abstractmethod
     def _between(self, epoch: int, start: int, stop: int) -> Indices:
@@ -136,7 +140,7 @@ class BatchSampler:
                 f"BatchSampler needs a sampler, such as RandomSampler(size); got {sampler!r}"
             )
         self.sampler = sampler
-        self.batch_size = whole("batch_size", batch_size, 1)
+        self.batch_size = whole_number("batch_size", batch_size, 1)
         self.drop_last = drop_last
 
     def num_batches(self) -> int:

@@ -12,7 +12,7 @@ from dataloader.data.arrays import as_column
 from dataloader.data.batch import Array, Indices
 from dataloader.data.context import digest
 from dataloader.data.grouping import batch_ends, check_budget
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.plan.samplers import BatchSampler, SeededSampler, SeekableSampler
 from dataloader.plan.shuffle import permute
 
@@ -102,8 +102,8 @@ class BucketSampler(SeededSampler):
     ) -> None:
         self._lengths = _per_sample("lengths", lengths)
         super().__init__(len(self._lengths), seed)
-        self.batch_size = whole("batch_size", batch_size, 1)
-        self.window = whole("window", window, 1)
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.window = whole_number("window", window, 1)
 
     def fingerprint(self) -> str:
         return f"lengths {_checksum(self._lengths)}, {self.window} batches of {self.batch_size}"
@@ -145,7 +145,10 @@ class BudgetSampler(BatchSampler):
                 f"lengths[{over[0]}] is {given[over[0]]}, over the budget of {budget}. Raise the "
                 "budget, or cut or leave out such samples"
             )
-        self.seed, self._drawn = None if seed is None else whole("seed", seed), secrets.randbits(63)
+        self.seed, self._drawn = (
+            None if seed is None else whole_number("seed", seed),
+            secrets.randbits(63),
+        )
         self._fingerprint = f"lengths {_checksum(given)}, budget {budget:g}"
         # A class is a length's leading bits, which unlike a logarithm are exact on every CPU.
         fractions, exponents = np.frexp(given.astype(np.float64))
@@ -166,7 +169,7 @@ class BudgetSampler(BatchSampler):
         return self.num_batches()
 
     def batches(self, epoch: int = 0) -> Iterator[Indices]:
-        key = self._drawn if self.seed is None else self.seed, whole("epoch", epoch)
+        key = self._drawn if self.seed is None else self.seed, whole_number("epoch", epoch)
         order = permute((b"budget", *key), len(self._classes))
         order = order[self._classes[order].argsort(kind="stable")]
         for batch in permute((b"budgets", *key), self.num_batches()).tolist():

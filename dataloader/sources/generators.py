@@ -7,7 +7,7 @@ from dataloader.data import fields
 from dataloader.data.dataset import StreamDataset
 from dataloader.data.fields import Samples
 from dataloader.data.streams import Records
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 
 
 class Generated(StreamDataset):
@@ -68,7 +68,7 @@ def from_generator(
             "Pass the function without calling it"
         )
     stream = Generated(
-        function, batched, size, None if shards is None else whole("shards", shards, 1)
+        function, batched, size, None if shards is None else whole_number("shards", shards, 1)
     )
     stream.repeatable = repeatable
     return stream

@@ -10,7 +10,7 @@ import numpy as np
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files.file import Paths
 from dataloader.sources.files.mapped import Mapped
@@ -53,7 +53,7 @@ class LibSVM(RandomDataset):
         self._first = 0 if zero_based else self._lowest[0]
         highest, place = self._highest
         needed = highest + 1 - self._first
-        self.features = needed if features is None else whole("features", features, 1)
+        self.features = needed if features is None else whole_number("features", features, 1)
         if needed > self.features:
             raise ConfigError(f"{place} has index {highest}; set features= to at least {needed}")
         if not self.features:

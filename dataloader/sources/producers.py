@@ -15,7 +15,7 @@ from dataloader.data.batch import Array, Fields, Indices
 from dataloader.data.context import digest, empty
 from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.fields import view
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files.mapped import refuse_url
 
@@ -86,7 +86,7 @@ class Produced(Adapter):
 
 class SizedProducer(Produced, RandomDataset):
     def size(self) -> int:
-        return whole(f"{type(self.inner).__name__}.size()", self._size)
+        return whole_number(f"{type(self.inner).__name__}.size()", self._size)
 
     def next(self, indices: Indices, /) -> Fields:
         return self._fill(in_bounds(indices, self.size()).tolist(), stop_at_last=False)[0]
@@ -129,7 +129,9 @@ def _shapes(name: str, given: GivenShapes) -> Shapes:
         raise ConfigError(
             f"{name} must be a list of shapes, as in [(784,)]; got {given!r}"
         ) from None
-    return [tuple(whole(f"each size in {name}", size, 1) for size in shape) for shape in shapes]
+    return [
+        tuple(whole_number(f"each size in {name}", size, 1) for size in shape) for shape in shapes
+    ]
 
 
 def _columns(name: str, count: int, shapes: Shapes, dtype: DTypeLike) -> dict[str, Array]:
@@ -220,5 +222,5 @@ class RandomOneHot(SizedProducer):
     ) -> None:
         if not low < high:
             raise ConfigError(f"low must be below high, got {low=} and {high=}")
-        producer = OneHotSamples(whole("size", size), low, high, whole("seed", seed))
+        producer = OneHotSamples(whole_number("size", size), low, high, whole_number("seed", seed))
         super().__init__(producer, inputs, labels)

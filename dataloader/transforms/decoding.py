@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import fields
+from dataloader.data.authorship import is_ours
 from dataloader.data.batch import Fields
 from dataloader.data.stages import TensorTransform, Transform
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.transforms.chain import Chain, Step
 from dataloader.transforms.moves import Move
 from dataloader.transforms.pictures import MAX_PIXELS, library
@@ -35,7 +36,7 @@ class ImageTransform(TensorTransform):
         if not isinstance(field, str):
             raise ConfigError(f"{type(self).__name__}'s field must be a name, got {field!r}")
         super().__init__(field)
-        self.orient, self.max_pixels = orient, whole("max_pixels", max_pixels, 1)
+        self.orient, self.max_pixels = orient, whole_number("max_pixels", max_pixels, 1)
         for module in ("PIL.Image", "simplejpeg", "cykooz_resizer"):
             library(module)  # a missing one is named now, and not by a worker
 
@@ -65,7 +66,7 @@ class ImageTransform(TensorTransform):
         if self._parts()[-1]._channels_first:
             return None
         # A user's subclass may do anything in `apply`.
-        if not all(type(each).__module__.startswith("dataloader.") for each in (self, following)):
+        if not (is_ours(self) and is_ours(following)):
             return None
         return _Fused([*self._parts(), following])
 

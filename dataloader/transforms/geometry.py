@@ -8,7 +8,7 @@ from typing import get_args
 
 from dataloader.data.context import rng
 from dataloader.data.stages import Transform
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.transforms.decoding import ImageTransform, Names
 from dataloader.transforms.moves import Box, Interpolation, Move
 from dataloader.transforms.pictures import MAX_PIXELS
@@ -123,7 +123,7 @@ class RandomCrop(_Geometric):
         boxes: Names = None,
     ) -> None:
         super().__init__(field, orient, max_pixels, masks, boxes, interpolation)
-        self.size, self.padding = _size(size), whole("padding", padding)
+        self.size, self.padding = _size(size), whole_number("padding", padding)
 
     def _move(self, height: int, width: int, numbers: Sequence[float]) -> Move:
         rows = height + 2 * self.padding - self.size[0] + 1
@@ -231,7 +231,7 @@ def _size(size: Size) -> tuple[int, int]:
     sides = size if isinstance(size, list | tuple) else (size, size)
     if len(sides) != 2:
         raise ConfigError(f"size must be a number or (height, width), got {size!r}")
-    return whole("size", sides[0], 1), whole("size", sides[1], 1)
+    return whole_number("size", sides[0], 1), whole_number("size", sides[1], 1)
 
 
 def _range(name: str, value: Sequence[float]) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from dataloader.data.batch import Array, Fields
 from dataloader.data.context import empty, notify
 from dataloader.data.fields import IGNORED
 from dataloader.data.stages import TensorTransform
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 
 CACHED_VALUES = 1 << 17  # normalised at a time, so that all passes but the first hit the cache
 _ONE_SAMPLE = (
@@ -131,8 +131,8 @@ class Pad(TensorTransform):
             raise ConfigError(f"Pad's first argument is a field's name, got {field!r}")
         super().__init__(field)
         self.value = value
-        self.length = None if length is None else whole("length", length, 1)
-        self.multiple = whole("multiple", multiple, 1)
+        self.length = None if length is None else whole_number("length", length, 1)
+        self.multiple = whole_number("multiple", multiple, 1)
         if not isinstance(lengths, str | None):
             raise ConfigError(
                 f"lengths names a field to add; got {lengths!r}. Did you mean length=?"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from dataloader.errors import ConfigError, ServiceError, whole
+from dataloader.errors import ConfigError, ServiceError, whole_number
 from dataloader.transport.messages import MAX_WORKERS
 
 # Workers are the parallelism; a library's own threads would only fight them for cores.
@@ -74,6 +74,6 @@ def worker_count(workers: int | str, sharers: int = 1) -> int:
     if workers == "auto":
         cores = usable_cores() // sharers
         return max(1, cores - 1 if cores > 2 else cores)  # on two cores, a second worker still pays
-    if isinstance(workers, str) or whole("workers", workers) > MAX_WORKERS:
+    if isinstance(workers, str) or whole_number("workers", workers) > MAX_WORKERS:
         raise ConfigError(f'workers must be "auto" or from 0 to {MAX_WORKERS}, got {workers!r}')
     return int(workers)

@@ -33,7 +33,7 @@ from dataloader.data.streams import (
     has_state,
     is_built_in,
 )
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.plan.stream.layout import Lanes, Reading
 
 MEMORY = 1 << 30
@@ -277,7 +277,7 @@ def _power_of_two(most: int) -> int:
 
 
 def _size(source: RandomDataset) -> int:
-    return whole(f"{type(origin(source)).__name__}.size()", source.size())
+    return whole_number(f"{type(origin(source)).__name__}.size()", source.size())
 
 
 def _once_each(sizes_of: SizesOf) -> SizesOf:
@@ -294,14 +294,14 @@ def _once_each(sizes_of: SizesOf) -> SizesOf:
 def stream_sizes(source: StreamDataset) -> tuple[int | None, Any]:
     """The samples per epoch and per shard, each None if unknown."""
     name = type(origin(source)).__name__
-    shards = whole(f"{name}.shards", source.shards)
+    shards = whole_number(f"{name}.shards", source.shards)
     size = source.size()
-    size = None if size is None else whole(f"{name}.size()", size)
+    size = None if size is None else whole_number(f"{name}.size()", size)
     sizes = []
     for shard in range(shards):
         if (samples := source.shard_size(shard)) is None:
             return size, np.array([size]) if shards == 1 and size is not None else None
-        sizes.append(whole(f"{name}.shard_size({shard})", samples))
+        sizes.append(whole_number(f"{name}.shard_size({shard})", samples))
     if size is not None and size > sum(sizes):
         raise ConfigError(f"{name}.size() is {size}, but its shard sizes add up to {sum(sizes)}")
     return sum(sizes) if size is None else size, np.array(sizes, np.int64)

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from dataloader.data import fields, memory
 from dataloader.data.batch import Indices
-from dataloader.data.blame import skippable
 from dataloader.data.context import Scope
 from dataloader.data.failure import Failed, Failure, Notice
 from dataloader.data.fields import Samples
+from dataloader.data.skippable import skippable
 from dataloader.data.stages import not_rowwise
 from dataloader.data.streams import Rearranged, has_state, is_built_in, is_encoded, undecoded
 from dataloader.plan.stream import states

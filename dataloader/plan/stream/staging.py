@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import fields
-from dataloader.data.blame import skippable
 from dataloader.data.context import Key, Scope
 from dataloader.data.failure import ASSUMED_LENGTH, Failed, Failure, Notice
 from dataloader.data.fields import Samples
+from dataloader.data.skippable import skippable
 from dataloader.data.stages import Stage, StageFailure, made_of
 from dataloader.plan.stream.layout import lane_name
 from dataloader.plan.stream.windows import Reporter, Slices, Windows

@@ -15,7 +15,7 @@ from dataloader.data.fields import Samples
 from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Pipeline
 from dataloader.data.registry import create
-from dataloader.errors import ConfigError, DataError, whole
+from dataloader.errors import ConfigError, DataError, whole_number
 
 log = logging.getLogger("dataloader")
 
@@ -49,7 +49,7 @@ class Source:
         if pipeline.max_skipped is not None:
             raise ConfigError(f"move .skip_errors() from {name!r} to the mix itself")
         self.name, self.stages = name, stages.fused(pipeline.stages)
-        self.size = whole(f"the size of {name!r}", self.dataset.size(), 1)
+        self.size = whole_number(f"the size of {name!r}", self.dataset.size(), 1)
 
     def fingerprint(self) -> str:
         later = self.dataset.later_weights() if isinstance(self.dataset, Combined) else None

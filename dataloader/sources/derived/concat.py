@@ -9,6 +9,7 @@ import numpy as np
 
 from dataloader.data import fields
 from dataloader.data.adapters import corrections_of, fingerprint_of, origin
+from dataloader.data.authorship import is_ours
 from dataloader.data.batch import Indices
 from dataloader.data.columns import offsets_of
 from dataloader.data.dataset import Dataset, RandomDataset, is_stream, wrap
@@ -229,7 +230,7 @@ def _strata(part: Any, count: int) -> Any:
 def _is_quick(part: Any) -> bool:
     """Whether it can be read as a built-in stream is: far ahead, and without seeding."""
     if isinstance(part, RandomDataset):
-        return is_rowwise(part) and type(origin(part)).__module__.startswith("dataloader.")
+        return is_rowwise(part) and is_ours(origin(part))
     return is_built_in(part)
 
 

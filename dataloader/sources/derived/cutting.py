@@ -18,13 +18,13 @@ import numpy as np
 
 from dataloader.data import copies, fields
 from dataloader.data.adapters import View, origin, viewed
-from dataloader.data.blame import skippable
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import Indexed, RandomDataset, is_stream
 from dataloader.data.pipeline import Pipeline
+from dataloader.data.skippable import skippable
 from dataloader.data.stages import Stage, outcomes
 from dataloader.data.streams import is_encoded, is_sparse
-from dataloader.errors import ConfigError, DataError, whole
+from dataloader.errors import ConfigError, DataError, whole_number
 from dataloader.plan.samplers import ListSampler
 from dataloader.sources.derived import parts
 from dataloader.sources.derived.concat import ConcatStream, joined, regrouping_verb
@@ -37,7 +37,7 @@ MAX_FAILURES = 1000
 
 
 def stream(pipeline: Pipeline, shards: int) -> Pipeline:
-    return replace(pipeline, source=Streamed(pipeline.source, whole("shards", shards, 1)))
+    return replace(pipeline, source=Streamed(pipeline.source, whole_number("shards", shards, 1)))
 
 
 def select(pipeline: Pipeline, given: Any) -> Pipeline:
@@ -56,7 +56,7 @@ def select(pipeline: Pipeline, given: Any) -> Pipeline:
 
 def take(pipeline: Pipeline, count: int) -> Pipeline:
     _refuse_late(pipeline, "take")
-    count, rest = whole("n", count), list[Any]()
+    count, rest = whole_number("n", count), list[Any]()
     if pipeline.in_lanes and count:
         count, rest = keeping_generators(partial(_inputs_for, pipeline, count))
     if isinstance(source := pipeline.source, RandomDataset):
@@ -126,7 +126,7 @@ def _row(samples: Any) -> Any:
 
 def split(pipeline: Pipeline, shares: Any, seed: int) -> list[Pipeline]:
     _refuse_late(pipeline, "split")
-    source, edges, seed = pipeline.source, _edges(shares), whole("seed", seed)
+    source, edges, seed = pipeline.source, _edges(shares), whole_number("seed", seed)
     if not getattr(source, "repeatable", True):
         raise ConfigError(
             f"{type(origin(source)).__name__} is a live source, and each part would have to read "
@@ -193,7 +193,7 @@ def _depth(source: Any) -> int:
 
 
 def _size(source: RandomDataset) -> int:
-    return whole(f"{type(origin(source)).__name__}.size()", source.size())
+    return whole_number(f"{type(origin(source)).__name__}.size()", source.size())
 
 
 def _refuse_late(pipeline: Pipeline, verb: str) -> None:

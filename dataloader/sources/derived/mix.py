@@ -26,7 +26,7 @@ from dataloader.data.fields import Samples
 from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.weights import Schedule, Weights
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.plan.shuffle import SORTED_UP_TO, permute
 from dataloader.sources.arrays import in_bounds
 from dataloader.sources.derived.combined import Combined, Source, compare_classes, pipeline_of
@@ -60,7 +60,7 @@ def mix(
     if not isinstance(source_field, str | None):
         raise ConfigError(f"source_field must be a field's name, got {source_field!r}")
     schedule = Schedule(list(datasets), weights, changes)
-    size = None if size is None else whole("size", size, 1)
+    size = None if size is None else whole_number("size", size, 1)
     pipelines = {name: _pipeline(name, datasets[name]) for name in schedule.names}
     if source_field is None:  # with it, the user can tell their labels apart
         compare_classes(pipelines)

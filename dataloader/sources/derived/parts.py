@@ -36,10 +36,10 @@ import numpy as np
 from dataloader.data import context, fields, joining
 from dataloader.data.adapters import View, origin
 from dataloader.data.batch import Fields, Indices
-from dataloader.data.blame import skippable
 from dataloader.data.columns import offsets_of
 from dataloader.data.draws import states_of
 from dataloader.data.fields import Samples
+from dataloader.data.skippable import skippable
 from dataloader.data.stages import is_rowwise
 from dataloader.data.streams import (
     FileStream,

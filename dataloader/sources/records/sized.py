@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data.batch import Indices
-from dataloader.errors import ConfigError, DataError, redacted, whole
+from dataloader.errors import ConfigError, DataError, redacted, whole_number
 from dataloader.sources.files.file import GZIP_MAGIC, name_of
 from dataloader.sources.files.sharded import Files
 
@@ -42,7 +42,7 @@ class SizedFiles(Files):
             given = [given] * self.shards
         if len(given) != self.shards:
             raise ConfigError(f"sizes has {len(given)} numbers, and there are {self.shards} shards")
-        self._sizes = np.array([whole("each of sizes", size) for size in given], np.int64)
+        self._sizes = np.array([whole_number("each of sizes", size) for size in given], np.int64)
 
     def size(self) -> int | None:
         return None if self._sizes is None else int(self._sizes.sum())

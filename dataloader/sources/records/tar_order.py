@@ -28,7 +28,7 @@ from itertools import filterfalse, groupby, pairwise, takewhile
 from typing import Any
 
 from dataloader.data.batch import Fields
-from dataloader.data.blame import skippable
+from dataloader.data.skippable import skippable
 from dataloader.errors import ConfigError, DataError
 from dataloader.sources.records.tars import END, KEY, METADATA, Archive, name_of
 

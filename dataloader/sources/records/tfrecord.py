@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from dataloader.data.batch import Fields
-from dataloader.data.blame import skippable
+from dataloader.data.skippable import skippable
 from dataloader.errors import ConfigError, DataError, require
 from dataloader.sources.files.file import GZIP_MAGIC, File, Paths
 from dataloader.sources.files.remote import scratch

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from dataloader.data.failure import printable
-from dataloader.errors import ConfigError, flag, whole
+from dataloader.errors import ConfigError, flag, whole_number
 from dataloader.sources.files.file import Paths
 from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables.cells import Guess, Reading
@@ -87,7 +87,7 @@ class CSV(TextTable):
             raise ConfigError(f'date_format must be like "%d/%m/%Y", got {date_format!r}')
         with errors_at("encoding"):
             self._encoding = codecs.lookup(encoding).name
-        self._names, self._skip_rows = tuple(names or ()), whole("skip_rows", skip_rows)
+        self._names, self._skip_rows = tuple(names or ()), whole_number("skip_rows", skip_rows)
         self._nulls = ["", *([nulls] if isinstance(nulls, str) else map(str, nulls))]
         escaped = quoting == "spark"
         self._quoting = None if quoting is None else escaped or flag("quoting", quoting)

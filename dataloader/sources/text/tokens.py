@@ -8,7 +8,7 @@ from dataloader.data.columns import offsets_of
 from dataloader.data.context import empty
 from dataloader.data.dataset import RandomDataset
 from dataloader.data.packing import FIRST, FLAGS, Unfold
-from dataloader.errors import ConfigError, whole
+from dataloader.errors import ConfigError, whole_number
 from dataloader.sources.arrays import in_bounds
 from dataloader.sources.files.file import Paths
 from dataloader.sources.text import token_files
@@ -37,9 +37,9 @@ class Tokens(RandomDataset):
         offset: int | None = None,
         eos: int | None = None,
     ) -> None:
-        self.length = whole("length", length, 1)
-        self._offset = None if offset is None else whole("offset", offset)
-        self._eos = None if eos is None else whole("eos", eos)
+        self.length = whole_number("length", length, 1)
+        self._offset = None if offset is None else whole_number("offset", offset)
+        self._eos = None if eos is None else whole_number("eos", eos)
         self._files = files = token_files.find(paths)
         try:
             layouts = token_files.Layouts(None if dtype is None else np.dtype(dtype), self._offset)
