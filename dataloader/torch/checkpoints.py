@@ -9,12 +9,12 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch.utils import data
 
-from dataloader.data.context import keeping_generators
+from dataloader.data.context import get_globals, keeping_generators
 from dataloader.torch import samplers, state_format
 from dataloader.torch.carryover import Place
 from dataloader.torch.inline import Inline
@@ -125,8 +125,12 @@ def _resume(loader: Any, progress: Progress) -> Iterator:
             iterator.draw(progress.delivered)  # now, while the saved generators are in place
         return iterator
 
-    # Without workers, an iterable dataset goes on drawing from the trainer's generators.
-    return begin() if iterable and not loader.num_workers else keeping_generators(begin)
+    if loader.num_workers or not iterable:
+        return keeping_generators(begin)
+    trainers = get_globals()
+    iterator = cast(Inline, begin())
+    iterator.catch_up(trainers)
+    return iterator
 
 
 class Resumed(Giver):

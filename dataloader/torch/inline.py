@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import data
 
 from dataloader.data.context import get_globals, keeping_generators, set_globals
-from dataloader.torch import samplers
+from dataloader.torch import pickling, samplers
 from dataloader.torch.fetching import Fetcher, not_replayable
 from dataloader.torch.iterators import DATAPIPES, Iterator, Step
 from dataloader.torch.progress import Progress
@@ -38,6 +38,18 @@ class Inline(Iterator):
     def _open(self, progress: Progress) -> None:
         self._opened_at = batches_before(progress.states[0])
         self._fetcher = Fetcher(self._job, progress.epoch, progress.states[0])
+
+    def catch_up(self, trainers: list[Any]) -> None:
+        """Read an iterable dataset up to its next batch, from the global generators as they began.
+
+        It goes on with those that it has drawn from. The others return to `trainers`, their states
+        before the resume, or the trainer's dropout would repeat the start of the epoch.
+        """
+        assert self._random
+        self.has_next()
+        states = zip(self._random, get_globals(), trainers, strict=True)
+        digest = pickling.digest
+        set_globals([own if digest(now) == digest(began) else now for began, now, own in states])
 
     def position(self) -> Progress:
         if self._draw_to_save and self._fetching is None and not self.place.progress.count():

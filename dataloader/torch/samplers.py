@@ -40,6 +40,15 @@ def rebatched(loader: Any, sampler: Tracked) -> Any:
     return sampler
 
 
+def ranks(loader: Any) -> int | None:
+    """Among how many a sampler shares the epoch out, as torch's and Accelerate's call it."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return None
+    names = "num_replicas", "num_processes"
+    counts = (getattr(each, name, None) for each in nested(loader) for name in names)
+    return next((count for count in counts if type(count) is int), 1)
+
+
 def _drawers(loader: Any) -> list[Any]:
     """Accelerate's seedable sampler makes its generator late, and seeds it again at each epoch."""
     found = [each for each in nested(loader) if hasattr(each, "generator")]

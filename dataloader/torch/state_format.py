@@ -1,6 +1,7 @@
 """A `Progress` as plain data and tensors, which `torch.load` accepts by default."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -26,7 +27,8 @@ def dump(progress: Progress, loader: Any) -> dict[str, Any]:
     }
     rest = _with_snapshots_as(tuple, vars(progress))
     rest = copy.deepcopy({name: rest[name] for name in _NAMES if name not in generators})
-    return {"version": VERSION, "identity": _identity(loader), **generators, **rest}
+    identity = _identity(loader) | {"ranks": samplers.ranks(loader)}
+    return {"version": VERSION, "identity": identity, **generators, **rest}
 
 
 def load(state: Mapping[str, Any], loader: Any) -> Progress:
@@ -56,6 +58,14 @@ def load(state: Mapping[str, Any], loader: Any) -> Progress:
             )
         if name == "sampler":
             progress.sampler = None
+    then, now = state["identity"].get("ranks"), samplers.ranks(loader)
+    if then and now and then != now and not progress.finished:
+        warnings.warn(
+            f"the state was saved inside an epoch by one of {then} ranks, and there are now {now}, "
+            "so the rest of this epoch will repeat or lose samples. Change the number of ranks "
+            "between epochs, or use dl.Loader, which resumes on any number",
+            stacklevel=4,
+        )
     return progress
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.datasets import WebDataset, from_generator
-from dataloader.sources.files.file import ranged
+from dataloader.sources.files import ranged
 from dataloader.sources.records.tars import Archive
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_records import tar_of

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import dataloader as dl
 from dataloader.datasets import JSONL, Text
-from dataloader.sources.files.file import ranged
+from dataloader.sources.files import ranged
 from dataloader.sources.tables import surveyed
 from dataloader.sources.text import lines
 from tests.plan.stream.helpers import batches, loading

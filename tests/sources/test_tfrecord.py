@@ -11,7 +11,7 @@ from PIL import Image
 
 import dataloader as dl
 from dataloader.datasets import TFRecord
-from dataloader.sources.files.file import ranged
+from dataloader.sources.files import ranged
 from dataloader.sources.records import tfrecord
 from tests.plan.stream.helpers import batches, column, loading
 from tests.sources.test_records import write

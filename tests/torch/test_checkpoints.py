@@ -1,6 +1,7 @@
 """States of datasets, iterators and samplers, at every moment and beside torchdata's loader."""
 
 import itertools
+import random
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ from dataloader.torch import DataLoader, StatefulDataLoader
 from tests.support import Gate, Tally
 from tests.support.interrupts import at_every_line
 from tests.torch import stateful
+from tests.torch.test_stored_states import Drawn
 from tests.torch.test_torch import stored
 
 pytestmark = [
@@ -255,3 +257,31 @@ def test_other_formats_are_refused():
         StatefulDataLoader([1]).load_state_dict(torchdata.StatefulDataLoader([1]).state_dict())
     with pytest.raises(dl.ConfigError, match="version 3, and this release reads 1 to 2"):
         DataLoader([1]).load_state_dict(DataLoader([1]).state_dict() | {"version": 3})
+
+
+@pytest.mark.parametrize("kind", [stateful.RewindsAtTheEnd, Drawn])
+def test_a_resume_leaves_the_generators_that_only_the_trainer_uses(kind):
+    def build():
+        return DataLoader(Drawn() if kind is Drawn else kind(SAVED))
+
+    def steps(batches):
+        return [(batch.item(), torch.rand(()).item()) for batch in batches]
+
+    steps(itertools.islice(batches := iter(loader := build()), 2))
+    state, dropout, rest = loader.state_dict(), torch.get_rng_state(), steps(batches)
+    random.seed(1)
+    (resumed := build()).load_state_dict(state)
+    torch.set_rng_state(dropout)
+    assert steps(resumed) == rest
+
+
+def test_another_number_of_ranks_inside_an_epoch_warns():
+    def build(ranks):
+        return DataLoader(range(8), sampler=data.DistributedSampler(range(8), ranks, 0))
+
+    next(batches := iter(loader := build(2)))
+    with pytest.warns(UserWarning, match="one of 2 ranks, and there are now 4"):
+        build(4).load_state_dict(loader.state_dict())
+    list(batches)
+    (resumed := build(4)).load_state_dict(loader.state_dict())
+    assert len(list(resumed)) == 2

@@ -52,3 +52,14 @@ def test_an_iterable_dataset_resumes_once_and_then_starts_from_its_beginning(tab
         return [row["label"] for row in rows]
 
     assert all(resume_everywhere(build)[1].values())
+
+
+def test_a_shuffle_buffer_resumes_exactly_without_snapshots(table):
+    def build():
+        rows = table.to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=3)
+        return StatefulDataLoader(rows, None, num_workers=1, snapshot_every_n_steps=None)
+
+    batches = iter(loader := build())
+    next(batches), next(batches)
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)
