@@ -8,6 +8,7 @@ as `set_epoch` might rewind what had been loaded.
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -19,6 +20,7 @@ from dataloader.torch import samplers, state_format
 from dataloader.torch.carryover import Place
 from dataloader.torch.inline import Inline
 from dataloader.torch.iterators import Giver, Iterator
+from dataloader.torch.maker import LARGEST_STATE
 from dataloader.torch.parallel import Parallel
 from dataloader.torch.progress import Progress, between_epochs, next_epoch
 from dataloader.torch.snapshots import Tracked, is_stateful, may_make_a_stateful_iterator
@@ -41,10 +43,12 @@ def _position(loader: Any) -> Progress:
         now.finished = True
     if now.finished or loader.num_workers or not iterable:
         now.dataset = _dataset(loader).between_epochs(last.dataset if last else None)
-    if not iterable and not now.dataset and is_stateful(loader.dataset):
+    lacking = not now.dataset or any(each and each.own is None for each in now.states)
+    if not iterable and lacking and is_stateful(loader.dataset):
         warnings.warn(
-            f"{type(loader.dataset).__name__}.state_dict() failed, or gave something that cannot "
-            "be copied, so the dataset's own state is not in the loader's",
+            f"the loader's state lacks that of {type(loader.dataset).__name__}, whose state_dict() "
+            f"failed, cannot be pickled, or gave over {LARGEST_STATE >> 10} KiB in a worker. "
+            "StatefulDataLoader has no limit on its size",
             stacklevel=4,
         )
     now.shuffler = samplers.shuffler(loader)
@@ -63,8 +67,8 @@ def load(loader: Any, state: Mapping[str, Any]) -> None:
                 stacklevel=3,
             )
         progress.states = []
-    if progress.finished:
-        keeping_generators(partial(_restore, loader, progress))
+    now = progress if progress.finished else replace(progress, sampler=None)
+    keeping_generators(partial(_restore, loader, now))
     loader._carryover.restored, loader._carryover.early, loader._iterator = progress, None, None
     # Or a script that seeds itself would repeat its first epochs' orders. It is done now, so that
     # a trainer that restores the generator afterwards has the last word.
@@ -118,11 +122,12 @@ def _resume(loader: Any, progress: Progress) -> Iterator:
     iterable = isinstance(loader.dataset, data.IterableDataset)
 
     def begin() -> Iterator:
-        _restore(loader, progress)
+        samplers.tracked(loader).restore(progress.sampler)
         progress.rewind(owned)
         iterator = _iterator(loader, progress.copy())
-        if not loader.num_workers and not iterable:
-            iterator.draw(progress.delivered)  # now, while the saved generators are in place
+        # The draw is made now, while the saved generators are in place.
+        if not loader.num_workers and not iterable and iterator.draw(progress.delivered):
+            _dataset(loader).restore(progress.dataset)  # again, if `set_epoch` has changed it
         return iterator
 
     if loader.num_workers or not iterable:
@@ -163,9 +168,7 @@ class Resumed(Giver):
             self._first, self._undo, carryover.restored = self._attempt(begin), None, None
         first = self._first
         at_last_step = self._undo or (
-            carryover.resumes_at_next_epoch
-            and first.place.progress.count()
-            and not first.has_next()
+            not carryover.as_torchdata and first.place.progress.count() and not first.has_next()
         )
         if not at_last_step:
             return first

@@ -13,7 +13,7 @@ from typing import Any
 from dataloader.data.context import keeping_generators
 from dataloader.torch import pickling, samplers
 from dataloader.torch.progress import Progress, generators_now
-from dataloader.torch.snapshots import Snapshot, batches_before
+from dataloader.torch.snapshots import Snapshot, batches_before, is_due
 
 
 class Draws:
@@ -25,7 +25,7 @@ class Draws:
         self.sampler = samplers.rebatched(loader, self.tracked)
         self._name = type(loader._index_sampler).__name__
         self._generators = samplers.generators(loader)
-        self._every: int = loader._carryover.snapshot_every
+        self._every: int | None = loader._carryover.snapshot_every
         self._one_shot = any(isinstance(each, Generator) for each in samplers.nested(loader))
         self._first = batches_before(start)
         self._last: deque[tuple[int, Any]] = deque([(self._first - 1, None)], maxlen=1)
@@ -73,9 +73,9 @@ class Draws:
 
     def _take_snapshot(self) -> None:
         # After a short last batch the sampler has ended, and may have rewound itself already.
-        if self.tracked.stateful and not self.tracked.ended:
+        if self.tracked.knows_its_place and not self.tracked.ended:
             drawn, latest = self._last[0][0] + 1, self._snapshots[0]
-            if drawn > batches_before(latest) and drawn % self._every == 0:
+            if drawn > batches_before(latest) and is_due(drawn, self._every):
                 self._snapshots = copy.deepcopy(self.tracked.snapshot(drawn)), latest
 
     def _run_again(self) -> None:
@@ -100,7 +100,8 @@ class Draws:
         snapshot = self.or_opening(latest if batches_before(latest) <= last else earlier)
         self._rewind(snapshot)
         again = deque(islice(self._numbered, last + 1 - batches_before(snapshot)), maxlen=1)
-        if not snapshot and pickling.digest(list(again)) != pickling.digest(list(self._last)):
+        from_start = not batches_before(snapshot) and not self.tracked.knows_its_place
+        if from_start and pickling.digest(list(again)) != pickling.digest(list(self._last)):
             raise self._not_replayable()
 
     def _not_replayable(self) -> RuntimeError:

@@ -13,7 +13,7 @@ from dataloader.torch import pickling
 from dataloader.torch.notes import Notes
 from dataloader.torch.progress import Progress
 from dataloader.torch.requests import Request
-from dataloader.torch.snapshots import Role, Snapshot, Tracked, batches_before
+from dataloader.torch.snapshots import Role, Snapshot, Tracked, batches_before, is_due
 
 
 @dataclass
@@ -30,7 +30,8 @@ class Job:
     rank: int
     shared_seed: int | None  # a datapipe's
     seed: int  # torch's base seed
-    snapshot_every: int
+    snapshot_every: int | None
+    as_torchdata: bool
     loaded: set[Role]
     first_epoch: int  # of these workers
     start: Progress  # of the epoch in which a worker is started, which is later for a replacement
@@ -47,6 +48,7 @@ class Fetcher:
         self.first = b""  # a digest of its first batch
         self.replayed = False  # it has passed over batches that were given before
         self.dataset = Tracked(job.dataset, "dataset", job.loaded)
+        self.dataset.loads_before_iter = not job.as_torchdata
         self.dataset.restore(saved)
         kind = _DatasetKind.Iterable if job.iterable else _DatasetKind.Map
         source = self.dataset if job.iterable else job.dataset
@@ -90,7 +92,7 @@ class Fetcher:
 
     def snapshot(self) -> Snapshot | None:
         """Of an iterable dataset after the last batch, if it has a state and one is due."""
-        due = self._turn % self._job.snapshot_every == 0
+        due = is_due(self._turn, self._job.snapshot_every)
         return self.dataset.snapshot(self._turn) if due else None
 
 

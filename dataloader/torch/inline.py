@@ -1,6 +1,7 @@
 """The iterator for `num_workers=0`: it makes each batch in the trainer, when it is wanted."""
 
 import copy
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -51,11 +52,10 @@ class Inline(Iterator):
         digest = pickling.digest
         set_globals([own if digest(now) == digest(began) else now for began, now, own in states])
 
-    def position(self) -> Progress:
+    def prepare_to_save(self) -> None:
         if self._draw_to_save and self._fetching is None and not self.place.progress.count():
             with self.lock:
                 self.draw(0)  # torch's BatchSampler makes the sampler's iterator only then
-        return super().position()
 
     def _prepare(self, progress: Progress) -> Step | None:
         number = progress.turns[0] if self._iterable else progress.delivered
@@ -85,7 +85,7 @@ class Inline(Iterator):
             if self._fetcher.replayed and self._fetcher.first != first:
                 raise not_replayable("the DataLoader", self._dataset, "an interrupt")
             snapshot = self._fetcher.snapshot()
-            if self._job.snapshot_every > 1:  # it must outlast the reads that follow
+            with suppress(Exception):  # a copy outlasts a read that is interrupted
                 snapshot = copy.deepcopy(snapshot)
         return Step(progress, self._counted(progress, 0, number, snapshot), batch, error)
 

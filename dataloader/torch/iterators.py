@@ -105,16 +105,12 @@ class Iterator(Giver, stock._BaseDataLoaderIter):
             progress.starts = progress.starts or [None] * self._slots
         if self._iterable or self._num_workers:
             progress.states = progress.states or [None] * self._slots
-        self.place, self._num_yielded = Place(progress, weakref.ref(self)), progress.count()
+        self.place, self._num_yielded = Place(progress, None, weakref.ref(self)), progress.count()
         self.step: Step | None = None
         self._sampler_after: dict[int, Snapshot] = {}  # by the number of the draw
 
-    def position(self) -> Progress:
-        """The progress, with the opening snapshots of whatever has given no later one."""
-        progress = self.place.progress.copy()
-        if not progress.finished:
-            progress.sampler = self._draws.or_opening(progress.sampler)
-        return progress
+    def prepare_to_save(self) -> None:
+        """Have the opening snapshots taken, if they have not been."""
 
     def draw(self, number: int) -> tuple[Any] | None:
         """The indices of the epoch's batch with that number, if it has one."""
@@ -122,6 +118,9 @@ class Iterator(Giver, stock._BaseDataLoaderIter):
             return None
         if drawn[1] is not None:
             self._sampler_after[number] = drawn[1]
+        if not number:  # the sampler's iterator exists now
+            progress = self.place.progress
+            progress.sampler = self._draws.or_opening(progress.sampler)
         return drawn[:1]
 
     def has_next(self) -> bool:
@@ -130,7 +129,7 @@ class Iterator(Giver, stock._BaseDataLoaderIter):
             if self.step is None and not progress.finished:
                 self.step = self._prepare(progress)
                 if self.step is None:
-                    self.place.progress = self._at_end(progress)
+                    self.place.progress, self.place.notes = self._at_end(progress), None
             if self.step is None and not self._persistent_workers:
                 self._shutdown_workers()
             return self.step is not None
@@ -184,6 +183,7 @@ class Iterator(Giver, stock._BaseDataLoaderIter):
             shared_seed=self._shared_seed,
             seed=int(self._base_seed),
             snapshot_every=loader._carryover.snapshot_every,
+            as_torchdata=loader._carryover.as_torchdata,
             loaded=loader._carryover.loaded,
             first_epoch=progress.epoch,
             start=progress.copy(),

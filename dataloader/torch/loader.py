@@ -7,7 +7,7 @@ from torch.utils import data
 from torch.utils.data import dataloader as stock
 
 from dataloader.errors import ConfigError
-from dataloader.torch import checkpoints, processes, samplers
+from dataloader.torch import checkpoints, processes
 from dataloader.torch.carryover import Carryover
 from dataloader.torch.iterators import Giver
 from dataloader.torch.parallel import Automatic
@@ -145,7 +145,7 @@ class StatefulDataLoader(DataLoader[T_co]):
                 "snapshots inside an epoch"
             )
         self.snapshot_every_n_steps = every
-        self._carryover = Carryover(every or samplers.ENDLESS, resumes_at_next_epoch=False)
+        self._carryover = Carryover(as_torchdata=True, snapshot_every=every or None)
 
     def state_dict(self) -> dict[str, Any]:
         """As in torchdata, it may start the first iterator, which the next `iter` then returns."""

@@ -3,7 +3,6 @@
 import random
 import reprlib
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,12 +24,16 @@ from dataloader.torch.requests import Request, Requests
 from dataloader.torch.snapshots import Snapshot, Tracked
 from dataloader.transport.codec import Arena
 
+# Bytes. A larger state after every batch would make a map-style dataset slower than it is in torch.
+LARGEST_STATE = 32 << 10
+
 
 class Reply(NamedTuple):
     batch: Any = None  # or an ExceptionWrapper
     ended: bool = False  # this worker's iterator has no more
     snapshot: Snapshot | None = None  # of the worker's dataset, after this batch or the epoch
     globals: list[Any] | None = None  # the worker's global generators, after the epoch
+    pickled_state: bytes | None = None  # a map-style dataset's, in place of a snapshot
 
 
 class TorchMaker(Maker):
@@ -39,7 +42,7 @@ class TorchMaker(Maker):
         self._share: Share | None = None  # of the last request
         self._fetcher: Fetcher | None = None
         self._broken: ExceptionWrapper | None = None
-        self._map_style_state: Callable[[], Any] | None = None
+        self._sends_state = False  # a map-style dataset's
         self._sent = range(0)  # the last of an iterable dataset's batches, in this epoch
 
     def begin(self, job: Job, requests: Requests, slot: int) -> None:
@@ -64,9 +67,18 @@ class TorchMaker(Maker):
     def _restore_map_style(self) -> None:
         dataset = Tracked(self._job.dataset, "dataset", self._job.loaded)
         dataset.restore(self._job.start.states[self._slot])
-        # A state that cannot be sent must not fail the batches of a run that never saves one.
-        if (snapshot := dataset.between_epochs()) and pickling.digest(snapshot):
-            self._map_style_state = self._job.dataset.state_dict
+        self._sends_state = dataset.stateful
+
+    def _map_style_state(self) -> bytes | None:
+        """Pickled apart, so that it cannot fail the batches of a run that never saves a state."""
+        if not self._sends_state:
+            return None
+        with suppress(Exception):
+            state = pickling.dumps(self._job.dataset.state_dict())
+            if len(state) <= LARGEST_STATE or self._job.as_torchdata:
+                return state
+        self._sends_state = False
+        return pickling.dumps(None)
 
     def write(self, order: Order, at: int, count: int, arena: Arena, careful: bool = False) -> int:
         share, reply = order.span.share, Reply()
@@ -93,8 +105,8 @@ class TorchMaker(Maker):
             return Reply(self._broken)
         if not self._job.iterable:
             self._fetcher = self._fetcher or Fetcher(self._job, request.epoch)
-            batch, state = self._fetcher.fetch(request, allocate), self._map_style_state
-            return Reply(batch, snapshot=Snapshot(state()) if state else None)
+            batch = self._fetcher.fetch(request, allocate)
+            return Reply(batch, pickled_state=self._map_style_state())
         if request.number in self._sent:
             return Reply()  # a repeated task; the client keeps the first answer
         follows = request.number == self._sent.stop

@@ -1,10 +1,12 @@
 """The iterator for `num_workers` above 0: it turns the sampler's draws into requests to workers."""
 
 import multiprocessing
+import pickle
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -24,11 +26,12 @@ from dataloader.torch.notes import Notes
 from dataloader.torch.progress import Progress
 from dataloader.torch.requests import Request
 from dataloader.torch.service import PrivateService
-from dataloader.torch.snapshots import is_stateful
+from dataloader.torch.snapshots import Snapshot, is_stateful
 from dataloader.transport.messages import MAX_CREDITS
 from dataloader.transport.parcels import Parcel
 
 T = TypeVar("T")
+OPENING_WAIT = 1.0  # seconds that `state_dict` waits to learn whether an iterator has a state
 
 
 class Automatic(int):
@@ -72,6 +75,7 @@ class Parallel(Iterator):
             service.brief_replacements(replace(self._job, start=progress.copy()))
         else:
             self._service = service = self._start(loader, progress)
+        self.place.notes = self._job.notes
         self._shares: list[Share] = service.new_shares()
         self._tickets: dict[int, Ticket] = {}  # by draw
         self._frontier = Frontier(progress.delivered, progress.slot, (0,) * self._slots)
@@ -212,6 +216,8 @@ class Parallel(Iterator):
     def _open(self, parcel: Parcel, ticket: Ticket) -> Reply:
         sent, slot = parcel.open(ticket.place)[0], ticket.slot
         reply, digest = Reply(*pickling.load(sent["reply"])), sent["first"]
+        if reply.pickled_state is not None:
+            reply = reply._replace(snapshot=Snapshot(pickle.loads(reply.pickled_state)))
         if digest and self._firsts.setdefault(slot, digest) != digest:
             self._shutdown_workers()
             raise not_replayable(f"DataLoader worker {slot}", self._dataset, "a process died")
@@ -226,27 +232,13 @@ class Parallel(Iterator):
             )
         return reply
 
-    def position(self) -> Progress:
-        progress, notes = super().position(), self._job.notes
-        if progress.finished or not notes:
-            return progress
-        # Before the first batch, nobody knows yet whether the dataset's iterator has a state.
-        if is_stateful(self._dataset) or any(progress.states) or not progress.count():
-            self._await_notes(notes)
-        read = [notes.read(slot, progress.epoch) for slot in range(self._slots)]
-        progress.states = [
-            state or (note and note.snapshot)
-            for state, note in zip(progress.states, read, strict=True)
-        ]
-        if progress.epoch:  # the first epoch's follow from the seed
-            progress.starts = [
-                note.globals if note else start
-                for start, note in zip(progress.starts, read, strict=True)
-            ]
-        return progress
-
-    def _await_notes(self, notes: Notes) -> None:
+    def prepare_to_save(self) -> None:
         """Wait until each worker that has sent no snapshot has begun the epoch, or failed to."""
+        notes, progress = self.place.notes, self.place.progress
+        has_state = is_stateful(self._dataset) or any(progress.states)
+        # Before the first batch, nobody knows yet whether the dataset's iterator has a state.
+        if not notes or (progress.count() and not has_state):
+            return
 
         def begun(slot: int) -> bool:
             progress, service = self.place.progress, self._service
@@ -258,10 +250,17 @@ class Parallel(Iterator):
         def all_begun() -> bool | None:
             return all(map(begun, range(self._slots))) or None
 
-        if not all_begun():
-            with self.lock:
-                if not all_begun():
-                    self._wait(all_begun, self.place.progress)
+        if all_begun():
+            return
+        with self.lock:
+            progress = self.place.progress
+            if not self._service:
+                return
+            if has_state or self._job.as_torchdata:
+                self._wait(all_begun, progress)
+            else:
+                with suppress(WaitTimeout):  # its `__iter__` may be waiting for the trainer
+                    self._service.wait(all_begun, partial(self._wanted, progress), OPENING_WAIT)
 
     def _at_end(self, progress: Progress) -> Progress:
         end = super()._at_end(progress)

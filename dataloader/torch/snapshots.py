@@ -3,17 +3,28 @@
 The protocol is torchdata's: `state_dict()` and `load_state_dict(state)`, on either or both.
 
 - Inside an epoch, the object's state is loaded, then `iter` is called, and then the iterator's
-  state is loaded. A dataset that is its own iterator is therefore loaded after `iter`.
+  state is loaded. A dataset that is its own iterator is loaded after `iter`.
 - Between epochs, only the object's state is loaded, and the next epoch calls `iter` as usual.
+
+Between epochs there is a difficulty. Say that an object has given all 5 of its items, and is then
+saved and loaded. Such objects are written in three ways, and the next epoch must be whole for each:
+
+| It rewinds | Its state | Once loaded | So we |
+|---|---|---|---|
+| At the end of a pass | 0 | It is at 0 | Do nothing |
+| At `iter`, unless just loaded | 5 | It is at 5, with no more | Call `iter` again, in `_next` |
+| At `iter`, to the loaded place | 5 | It seems unchanged | Begin a pass and drop it, in `_use_up` |
 """
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, repeat
+from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any, Literal, NamedTuple
 
+from dataloader.data.context import keeping_generators
 from dataloader.torch import pickling
 
 Role = Literal["dataset", "sampler"]
@@ -36,6 +47,11 @@ class Snapshot(NamedTuple):
 def batches_before(snapshot: Snapshot | None) -> int:
     """The number of the first batch that comes after loading it."""
     return (snapshot and snapshot.batches) or 0
+
+
+def is_due(batches: int, every: int | None) -> bool:
+    """The first is always taken: the opening one may still show where an earlier epoch was left."""
+    return every is not None and (batches == 1 or batches % every == 0)
 
 
 def is_stateful(value: Any) -> bool:
@@ -67,10 +83,11 @@ class Tracked:
     def __init__(self, source: Any, role: Role, loaded: set[Role], owner: Any = None) -> None:
         self._source, self._role, self._loaded = source, role, loaded
         owner = source if owner is None else owner
-        self._owner = owner if is_stateful(owner) else None
+        self._owner: Any = owner if is_stateful(owner) else None
         self._own_iterator = self._owner is source and isinstance(source, Iterator)
         self._iterator: Any = None
         self._iterator_has_state = False
+        self.loads_before_iter = True  # even if it is its own iterator
         self.saved: Snapshot | None = None  # where to go on from
         self.opening: Snapshot | None = None  # leads back to the start of the newest iterator
         self.ended = False
@@ -78,6 +95,11 @@ class Tracked:
     @property
     def stateful(self) -> bool:
         return self._owner is not None or self._iterator_has_state
+
+    @property
+    def knows_its_place(self) -> bool:
+        """A wrapper may have read ahead of what it has given, so an inner state does not say."""
+        return self._iterator_has_state or self._owner is self._source
 
     def snapshot(self, batches: int) -> Snapshot | None:
         """The states inside an epoch. They are not copied, and may change at the next read."""
@@ -101,14 +123,29 @@ class Tracked:
         self.saved = saved
         if saved is None or saved.inside_epoch:
             return
-        if saved.own is not None and self._owner is not None:
-            if self._role in self._loaded or not self._is_at(saved.own):
-                if self._own_iterator:
-                    iter(self._source)
-                self._loaded.add(self._role)
-                _load(self._owner, saved.own)
+        if saved.own is not None:
+            self._load_between_epochs(saved.own)
         elif saved.iterator is not None and is_stateful(iterator := iter(self._source)):
             _load(iterator, saved.iterator)  # it may pass the state on to what made it
+
+    def _load_between_epochs(self, state: Any) -> None:
+        if self._owner is None or self._is_at(state):
+            return
+        if self._own_iterator:
+            iter(self._source)  # it may open what loading needs
+        self._loaded.add(self._role)
+        _load(self._owner, state)
+        if isinstance(self._owner, Iterable) and not self._is_at(state):
+            keeping_generators(partial(self._use_up, state))
+
+    def _use_up(self, state: Any) -> None:
+        """Have an object that keeps a loaded place for its next pass spend it on one of ours."""
+        if list(islice(self._owner, 1)):
+            # Perhaps the load had worked, and the states only looked different. That one is undone.
+            moved = _state_if_any(self._owner)
+            _load(self._owner, state)
+            if self._is_at(moved):
+                list(islice(self._owner, 1))
 
     def __iter__(self) -> Iterator[Any]:
         self.opening, self.ended = self.saved, bool(self.saved and self.saved.ended)
@@ -136,19 +173,27 @@ class Tracked:
     def _open_at(self, saved: Snapshot) -> None:
         if saved.batches:
             self._loaded.discard(self._role)
-        else:
-            self._loaded.add(self._role)
-        if not (self._own_iterator and self._role == "dataset"):
+        if self._own_iterator:
+            self._open_itself_at(saved.own)
+            return
+        if saved.batches:
             _load(self._owner, saved.own)
+        elif saved.own is not None:
+            self._load_between_epochs(saved.own)  # it is from before `iter`
         self._open()
         if self._iterator_has_state:
             _load(self._iterator, saved.iterator)
-        if self._own_iterator and saved.own is not None and not self._is_at(saved.own):
-            _load(self._owner, saved.own)
-            if not self._is_at(saved.own):  # it may be keeping the state for its next __iter__
-                self._open()
-                if not self._is_at(saved.own):
-                    _load(self._owner, saved.own)
+
+    def _open_itself_at(self, state: Any) -> None:
+        """Its `__iter__` may rewind, or may begin at the place that was loaded before it."""
+        is_loaded = False
+        with suppress(Exception):  # loading may need what `__iter__` opens
+            if self.loads_before_iter:
+                _load(self._owner, state)
+                is_loaded = True
+        self._open()
+        if not (is_loaded and self._is_at(state)):
+            _load(self._owner, state)
 
     def _next(self) -> Any:
         try:

@@ -2,13 +2,14 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, cast
 
 import msgspec
 import numpy as np
+import torch
 from torch.utils import data
 
 from dataloader.errors import ConfigError
@@ -17,6 +18,7 @@ from dataloader.torch.progress import Progress
 from dataloader.torch.snapshots import Snapshot
 
 VERSION = 2
+_ARRAY = "dataloader.numpy"  # the only key of a dict that stands for an array or a numpy scalar
 _NAMES = [each.name for each in fields(Progress)]
 
 
@@ -25,7 +27,7 @@ def dump(progress: Progress, loader: Any) -> dict[str, Any]:
         "globals": _plain(progress.globals),
         "starts": [each and _plain(each) for each in progress.starts],
     }
-    rest = _with_snapshots_as(tuple, vars(progress))
+    rest = _with_snapshots_as(lambda each: _without_numpy(tuple(each)), vars(progress))
     rest = copy.deepcopy({name: rest[name] for name in _NAMES if name not in generators})
     identity = _identity(loader) | {"ranks": samplers.ranks(loader)}
     return {"version": VERSION, "identity": identity, **generators, **rest}
@@ -47,7 +49,7 @@ def load(state: Mapping[str, Any], loader: Any) -> Progress:
             f"{VERSION}; upgrade dataloader"
         )
     saved = copy.deepcopy({name: state[name] for name in _NAMES})
-    progress = Progress(**_with_snapshots_as(Snapshot._make, saved))
+    progress = Progress(**_with_snapshots_as(lambda each: Snapshot(*_with_numpy(each)), saved))
     for name, ours in _identity(loader).items():
         if (theirs := state["identity"].get(name)) == ours:
             continue
@@ -82,9 +84,32 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def _with_snapshots_as(kind: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+def _with_snapshots_as(kind: Callable[[Any], Any], state: Mapping[str, Any]) -> dict[str, Any]:
     single = {name: state[name] and kind(state[name]) for name in ("dataset", "sampler")}
     return {**state, **single, "states": [each and kind(each) for each in state["states"]]}
+
+
+def _without_numpy(value: Any) -> Any:
+    """A user's state with its arrays as tensors of bytes, since `torch.load` refuses numpy's."""
+    is_scalar = isinstance(value, np.generic)
+    if (is_scalar or type(value) is np.ndarray) and value.dtype.kind in "biufcmM":
+        memory = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        return {_ARRAY: (value.dtype.str, None if is_scalar else value.shape, memory)}
+    return _inside(value, _without_numpy)
+
+
+def _with_numpy(value: Any) -> Any:
+    if type(value) is dict and _ARRAY in value:
+        kind, shape, memory = value[_ARRAY]
+        array = memory.cpu().numpy().view(kind)
+        return array[0] if shape is None else array.reshape(shape)
+    return _inside(value, _with_numpy)
+
+
+def _inside(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: change(each) for key, each in value.items()}
+    return type(value)(map(change, value)) if type(value) in (list, tuple) else value
 
 
 def _identity(loader: Any) -> dict[str, Any]:

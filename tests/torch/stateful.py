@@ -64,6 +64,21 @@ class LoadsAtTheStart(Fields):
             yield number(self.origin, self.epoch, self.at)
 
 
+class RewindsUnlessJustLoaded(Fields):
+    resuming = False
+
+    def load_state_dict(self, state):
+        vars(self).update(state, resuming=True)
+
+    def __iter__(self):
+        if not self.resuming:
+            self.epoch, self.at = self.epoch + bool(self.at), 0
+        self.resuming = False
+        while self.at < SIZE:
+            self.at += 1
+            yield number(self.origin, self.epoch, self.at)
+
+
 class Cursor:
     def __init__(self, parent):
         self.parent, self.at = parent, 0
@@ -126,4 +141,11 @@ class Augmented(data.Dataset):
         self.generator.bit_generator.state = state
 
 
-ITERABLES = [RewindsAtTheEnd, OwnIterator, LoadsAtTheStart, OnlyItsIterator, ItAndItsIterator]
+ITERABLES = [
+    RewindsAtTheEnd,
+    OwnIterator,
+    LoadsAtTheStart,
+    RewindsUnlessJustLoaded,
+    OnlyItsIterator,
+    ItAndItsIterator,
+]

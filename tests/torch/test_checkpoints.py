@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -110,7 +111,7 @@ def test_workers_take_only_the_snapshots_that_are_asked_for(tmp_path):
     options = {"snapshot_every_n_steps": 3, "num_workers": 1, "persistent_workers": True}
     build = builder(StatefulDataLoader, "dataset", Counted, None, **options)
     list(build(SAVED))
-    assert {at for _, at in tally.reads()} == {0, 3}
+    assert {at for _, at in tally.reads()} == {0, 1, 3}
     assert all(resume_everywhere(build)[1].values())
     with pytest.raises(dl.ConfigError, match="snapshot_every_n_steps is -1"):
         StatefulDataLoader([1], snapshot_every_n_steps=-1)
@@ -166,24 +167,198 @@ def test_states_are_loaded_in_torchdatas_order():
         next(iter(resumed))
         return log
 
-    for loader in DataLoader, torchdata.StatefulDataLoader:
+    for loader in StatefulDataLoader, torchdata.StatefulDataLoader:
         assert calls(loader, stateful.ItAndItsIterator) == ["load", "iter"]
         assert calls(loader, stateful.OwnIterator) == ["iter", "load"]
+    assert calls(DataLoader, stateful.ItAndItsIterator) == ["load", "iter"]
+    assert calls(DataLoader, stateful.OwnIterator) == ["load", "iter", "load"]
 
 
-def test_its_own_iterator_may_keep_a_state_for_the_next_iter():
-    class Waits(stateful.OwnIterator):
-        waiting = None
+class Waits(stateful.OwnIterator):
+    waiting = None
 
-        def load_state_dict(self, state):
-            self.waiting = state
+    def load_state_dict(self, state):
+        self.waiting = state
+
+    def __iter__(self):
+        super().__iter__()
+        vars(self).update(self.waiting or {}, waiting=None)
+        return self
+
+
+class OpensAtItsPlace(stateful.Fields):
+    def __iter__(self):
+        self.numbers = iter(range(self.at, 5))
+        return self
+
+    def __next__(self):
+        self.at += 1
+        return next(self.numbers)
+
+
+class SeeksInWhatItOpened(OpensAtItsPlace):
+    def __iter__(self):
+        self.numbers = iter(range(5))
+        return self
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        list(itertools.islice(self.numbers, self.at))
+
+
+@pytest.mark.parametrize("kind", [Waits, OpensAtItsPlace, SeeksInWhatItOpened])
+def test_its_own_iterator_may_want_its_state_before_or_after_iter(kind):
+    next(batches := iter(loader := DataLoader(kind(SAVED), 2)))
+    (resumed := DataLoader(kind(OTHER), 2)).load_state_dict(loader.state_dict())
+    assert torch.cat(list(resumed)).tolist() == torch.cat(list(batches)).tolist()
+
+
+@pytest.mark.parametrize("kind", stateful.ITERABLES)
+@pytest.mark.parametrize("role", ["dataset", "sampler"])
+@pytest.mark.parametrize(("drop_last", "every"), [(False, 1), (True, 1), (False, 2)])
+def test_a_run_that_is_resumed_twice_at_every_step(role, kind, drop_last, every):
+    build = builder(
+        StatefulDataLoader, role, kind, drop_last=drop_last, snapshot_every_n_steps=every
+    )
+
+    def twice(loader):
+        for _ in range(2):
+            state, loader = loader.state_dict(), build(OTHER)
+            loader.load_state_dict(state)
+        return loader
+
+    loader, got = twice(build(SAVED)), []
+    for epoch in range(3):
+        while len(got) < 30 and (batch := next(iter(loader), None)) is not None:
+            got.append((epoch, batch.tolist()))
+            loader = twice(loader)
+        loader = twice(loader)
+    assert got == train(build(SAVED), range(3))
+
+
+def numbers(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epoch_after_a_saved_one_may_be_longer(workers):
+    def build(ranks):
+        sampler = StatefulDistributedSampler(range(16), ranks, 0, shuffle=False)
+        return DataLoader(range(16), 2, sampler=sampler, num_workers=workers)
+
+    list(loader := build(4))
+    (resumed := build(2)).load_state_dict(loader.state_dict())
+    assert numbers(resumed) == list(range(0, 16, 2))
+
+
+def test_an_epoch_that_was_left_early_is_not_in_the_next_ones_state():
+    def build():
+        sampler = StatefulDistributedSampler(range(16), 1, 0, shuffle=False)
+        return StatefulDataLoader(range(16), 2, sampler=sampler, snapshot_every_n_steps=4)
+
+    list(itertools.islice(loader := build(), 3))
+    batches = iter(loader)
+    for given in (0, 2, 4):
+        (resumed := build()).load_state_dict(loader.state_dict())
+        assert numbers(resumed) == list(range(given, 16))
+        next(batches)
+
+
+def test_a_stateful_sampler_inside_one_that_reads_ahead():
+    class Pooled:
+        def __init__(self):
+            self.sampler = StatefulDistributedSampler(range(16), 1, 0, shuffle=False)
 
         def __iter__(self):
-            super().__iter__()
-            vars(self).update(self.waiting or {}, waiting=None)
-            return self
+            indices = list(self.sampler)
+            return (indices[at : at + 2] for at in range(0, 16, 2))
 
-    assert all(resume_everywhere(builder(StatefulDataLoader, "dataset", Waits))[1].values())
+    next(iter(loader := DataLoader(range(16), batch_sampler=Pooled())))
+    (resumed := DataLoader(range(16), batch_sampler=Pooled())).load_state_dict(loader.state_dict())
+    assert numbers(resumed) == list(range(2, 16))
+
+
+def test_the_trainers_copy_keeps_neither_a_peek_nor_an_old_epoch():
+    class Epochs(stateful.LoadsAtTheStart):
+        def __iter__(self):
+            self.at, self.waiting = self.waiting or 0, None
+            while self.at < 4:
+                self.at += 1
+                yield 100 * self.epoch + self.at
+
+    next(iter(peeked := Epochs(0)))
+    list(itertools.islice(loader := DataLoader(peeked, 2, num_workers=1), 2))
+    (resumed := DataLoader(Epochs(0), 2, num_workers=1)).load_state_dict(loader.state_dict())
+    resumed.dataset.epoch = 1
+    assert numbers(resumed) == numbers(resumed) == [101, 102, 103, 104]
+
+
+def test_a_live_state_outlasts_an_interrupt():
+    class Live(data.IterableDataset):
+        def __init__(self):
+            self.state, self.interrupts = {"at": 0}, [6]
+
+        def __iter__(self):
+            while self.state["at"] < 8:
+                if [self.state["at"]] == self.interrupts:
+                    raise KeyboardInterrupt(self.interrupts.pop())
+                self.state["at"] += 1
+                yield self.state["at"]
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    next(batches := iter(DataLoader(Live(), 4)))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert numbers(batches) == [5, 6, 7, 8]
+
+
+def test_arrays_in_a_state_pass_through_torch_load():
+    class Holder(stateful.Augmented):
+        def state_dict(self):
+            return self.held
+
+        def load_state_dict(self, state):
+            self.held = state
+
+    held = {"a": [np.arange(6, dtype=">u2").reshape(2, 3).T, np.zeros((0, 2))], "b": np.int8(3)}
+    (saved := Holder(0)).held = held
+    DataLoader(loaded := Holder(0)).load_state_dict(stored(DataLoader(saved).state_dict()))
+    assert repr(loaded.held) == repr(held)
+
+
+def test_a_stream_that_waits_for_the_trainer_does_not_hold_up_a_state(tmp_path):
+    gate = Gate(tmp_path, 0)
+
+    class Late(data.IterableDataset):
+        def __iter__(self):
+            gate([0])
+            return iter(range(3))
+
+    batches = iter(loader := DataLoader(Late(), num_workers=1))
+    state = loader.state_dict()
+    gate.open()
+    loader.load_state_dict(state)
+    assert numbers(loader) == numbers(batches) == [0, 1, 2]
+
+
+def test_only_the_stateful_loader_takes_a_large_map_style_state():
+    class Large(stateful.Augmented):
+        def state_dict(self):
+            return {"padding": "x" * 50_000} | super().state_dict()
+
+    next(batches := iter(loader := StatefulDataLoader(Large(SAVED), num_workers=1)))
+    (resumed := StatefulDataLoader(Large(OTHER), num_workers=1)).load_state_dict(
+        loader.state_dict()
+    )
+    assert numbers(resumed) == numbers(batches)
+    next(iter(loader := DataLoader(Large(SAVED), num_workers=1)))
+    with pytest.warns(UserWarning, match="over 32 KiB"):
+        loader.state_dict()
 
 
 def test_a_state_after_persistent_workers_left_an_epoch_early():
@@ -248,7 +423,7 @@ def test_a_state_that_cannot_be_had_fails_no_batch(workers):
     assert len(list(DataLoader(WantsArguments(0), num_workers=workers))) == 5
     loader = DataLoader(Locked(0), num_workers=workers)
     assert len(list(loader)) == 5
-    with pytest.warns(UserWarning, match="Locked.state_dict.. failed"):
+    with pytest.warns(UserWarning, match="lacks that of Locked"):
         loader.state_dict()
 
 
