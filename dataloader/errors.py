@@ -4,6 +4,8 @@ import difflib
 import importlib
 import numbers
 import re
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -81,6 +83,14 @@ def redacted(text: str) -> str:
     text = re.sub(r"://(?:[^/\s:]*:(?!\d+/)(?:(?!://)\S)*|[^/\s]*)@", "://***@", text)
     # A query may have spaces in it, and a wildcard is no query.
     return re.sub(r"(://[^?]*?\?)(?![*?]*[./])(?:.*&(?=[\w-]+=))?\S+", r"\1***", text)
+
+
+def warn(text: str) -> None:
+    """A warning that points at the user's line, however deep in this library it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dataloader."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def require(module: str, extra: str) -> Any:

@@ -6,7 +6,6 @@ feed, opens it on the device, and returns the batch with the cursor that follows
 
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
@@ -26,7 +25,7 @@ from dataloader.client.service import start_private
 from dataloader.client.shield import Shield
 from dataloader.client.skips import Skips
 from dataloader.data.batch import Batch
-from dataloader.errors import ConfigError, DataError, ServiceError, whole_number
+from dataloader.errors import ConfigError, DataError, ServiceError, warn, whole_number
 from dataloader.execute.frozen import FrozenPipeline
 from dataloader.plan import checkpoint
 from dataloader.plan.describe import check_batching, describe
@@ -243,10 +242,9 @@ class Loader:
             if self._settled and (cursor := self._cursor).taken and not self._spec.repeat:
                 left = cursor.missing or cursor.number != self._steps.end(cursor.share)
                 if cursor.taken == 1 and self._options.world_size > 1 and left:
-                    warnings.warn(
+                    warn(
                         "an epoch was left after one batch, so this rank is now an epoch ahead of "
-                        "any that did not do the same. To look at a batch, use loader.peek()",
-                        stacklevel=2,
+                        "any that did not do the same. To look at a batch, use loader.peek()"
                     )
                 self._go_to(self.epoch + 1)
             self._turn += 1

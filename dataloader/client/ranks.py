@@ -2,10 +2,9 @@
 
 import logging
 import math
-import warnings
 
 from dataloader.client.cursor import Cursor
-from dataloader.errors import ConfigError
+from dataloader.errors import ConfigError, warn
 from dataloader.plan.checkpoint import stale_lanes
 from dataloader.plan.shares import Steps
 from dataloader.plan.spec import Spec
@@ -60,7 +59,7 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
             f"Use size={-(-spec.size // step) * step}"
         )
     for text in advice:
-        warnings.warn(text, stacklevel=5)  # the `for` that asks for the first batch
+        warn(text)
 
 
 def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
@@ -71,9 +70,8 @@ def check_marks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     first = position.epoch * (spec.size or 0) * lanes.endless + position.samples
     own = range((first // spec.batch_size + steps.rank) % apart, lanes.count, apart)
     if stale := stale_lanes(spec, position, cursor.marks, own, NEAR * spec.batch_size):
-        warnings.warn(
+        warn(
             f"resuming will be slow: this state does not say where this rank stood in {len(stale)} "
             "of the stream's parallel sequences, so those are read again up to its position. Load "
-            "this rank's own state, or a list of all the ranks' states",
-            stacklevel=3,
+            "this rank's own state, or a list of all the ranks' states"
         )

@@ -2,12 +2,11 @@
 
 import logging
 import math
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from dataloader.data.failure import ASSUMED_LENGTH, Notice, printable
-from dataloader.errors import DataError
+from dataloader.errors import DataError, warn
 from dataloader.plan.shares import Position
 from dataloader.plan.spec import Spec
 
@@ -64,7 +63,7 @@ class Skips:
             elif kind == "advice" and self._is_new(text):
                 log.warning("%s", text)
             elif kind == "warning" and self._is_new(text):
-                warnings.warn(text, stacklevel=4)
+                warn(text)
         return dropped
 
     def _is_new(self, line: str) -> bool:

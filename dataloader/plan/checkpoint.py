@@ -1,7 +1,6 @@
 """A position as JSON-safe data, with what is needed to refuse it for another pipeline."""
 
 import base64
-import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dataloader.data.weights import WeightSteps, check_agreement
-from dataloader.errors import ConfigError
+from dataloader.errors import ConfigError, warn
 from dataloader.plan.orders import Mark
 from dataloader.plan.shares import Count, Position
 from dataloader.plan.spec import Spec
@@ -116,7 +115,7 @@ def restore(spec: Spec, saved: Any, strict: bool) -> Restored:
             ) from None
         marks, usable, why = [], not (state.marks and spec.endless), "it is from another pipeline"
     if not usable:
-        warnings.warn(f"to resume from this state, the stream is read again: {why}", stacklevel=3)
+        warn(f"to resume from this state, the stream is read again: {why}")
     samples = state.samples
     if spec.lanes and not spec.repeat and changed:
         samples -= samples % spec.batch_size  # a stream can only be entered between batches

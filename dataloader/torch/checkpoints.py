@@ -6,7 +6,6 @@ as `set_epoch` might rewind what had been loaded.
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ import torch
 from torch.utils import data
 
 from dataloader.data.context import get_globals, keeping_generators
+from dataloader.errors import warn
 from dataloader.torch import samplers, state_format
 from dataloader.torch.carryover import Place
 from dataloader.torch.inline import Inline
@@ -45,11 +45,10 @@ def _position(loader: Any) -> Progress:
         now.dataset = _dataset(loader).between_epochs(last.dataset if last else None)
     lacking = not now.dataset or any(each and each.own is None for each in now.states)
     if not iterable and lacking and is_stateful(loader.dataset):
-        warnings.warn(
+        warn(
             f"the loader's state lacks that of {type(loader.dataset).__name__}, whose state_dict() "
             f"failed, cannot be pickled, or gave over {LARGEST_STATE >> 10} KiB in a worker. "
-            "StatefulDataLoader has no limit on its size",
-            stacklevel=4,
+            "StatefulDataLoader has no limit on its size"
         )
     now.shuffler = samplers.shuffler(loader)
     return now
@@ -60,11 +59,10 @@ def load(loader: Any, state: Mapping[str, Any]) -> None:
     map_style = not isinstance(loader.dataset, data.IterableDataset)
     if map_style and len(progress.states) != loader.num_workers:
         if any(progress.states):
-            warnings.warn(
+            warn(
                 f"the state was saved with num_workers={len(progress.states)}, but this loader has "
                 f"{loader.num_workers}, so the workers' copies of {type(loader.dataset).__name__} "
-                "do not get their own states back",
-                stacklevel=3,
+                "do not get their own states back"
             )
         progress.states = []
     now = progress if progress.finished else replace(progress, sampler=None)

@@ -1,7 +1,6 @@
 """A `Progress` as plain data and tensors, which `torch.load` accepts by default."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from dataloader.errors import ConfigError
+from dataloader.errors import ConfigError, warn
 from dataloader.torch import samplers
 from dataloader.torch.progress import Progress
 from dataloader.torch.snapshots import Snapshot
@@ -62,11 +61,10 @@ def load(state: Mapping[str, Any], loader: Any) -> Progress:
             progress.sampler = None
     then, now = state["identity"].get("ranks"), samplers.ranks(loader)
     if then and now and then != now and not progress.finished:
-        warnings.warn(
+        warn(
             f"the state was saved inside an epoch by one of {then} ranks, and there are now {now}, "
             "so the rest of this epoch will repeat or lose samples. Change the number of ranks "
-            "between epochs, or use dl.Loader, which resumes on any number",
-            stacklevel=4,
+            "between epochs, or use dl.Loader, which resumes on any number"
         )
     return progress
 

@@ -2,13 +2,12 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import get_args
 
 from dataloader.data.context import rng
 from dataloader.data.stages import Transform
-from dataloader.errors import ConfigError, whole_number
+from dataloader.errors import ConfigError, warn, whole_number
 from dataloader.transforms.decoding import ImageTransform, Names
 from dataloader.transforms.moves import Box, Interpolation, Move
 from dataloader.transforms.pictures import MAX_PIXELS
@@ -33,10 +32,9 @@ class _Geometric(ImageTransform):
     def _check_after(self, earlier: Transform) -> None:
         if isinstance(earlier, _Geometric) and earlier.field == self.field:
             for name in sorted({*earlier._masks, *earlier._boxes} ^ {*self._masks, *self._boxes}):
-                warnings.warn(
+                warn(
                     f"{type(earlier).__name__} and {type(self).__name__} both move the image, but "
-                    f"only one moves the field {name!r}. Give both the same masks= and boxes=",
-                    stacklevel=4,
+                    f"only one moves the field {name!r}. Give both the same masks= and boxes="
                 )
 
 

@@ -483,3 +483,15 @@ def test_an_orc_files_footer_is_parsed_once_for_all_its_stripes(store, monkeypat
         data.open(shard)
         assert data.next(600)["n"].tolist() == list(range(600 * shard, 600 * shard + 600))
     assert len(opened) == 1
+
+
+def test_the_row_groups_of_a_file_that_only_comes_whole_share_one_download(store):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pq.write_table(pa.table({"x": range(20_000)}), store.root / "a.parquet", row_group_size=1000)
+    store.ranges = store.versions = False
+    store.latency = 0.03
+    table = dl.datasets.Hive(f"{store.url}/a.parquet")
+    store.sent.clear()
+    with dl.Loader(table, 500, workers=1) as loader:
+        assert sum(batch.size for batch in loader) == 20_000
+    assert len(store.sent) == 1

@@ -5,7 +5,6 @@ The stages stay as they are, so they never see a sample that the view leaves out
 
 import logging
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -24,7 +23,7 @@ from dataloader.data.pipeline import Pipeline
 from dataloader.data.skippable import skippable
 from dataloader.data.stages import Stage, outcomes
 from dataloader.data.streams import is_encoded, is_sparse
-from dataloader.errors import ConfigError, DataError, whole_number
+from dataloader.errors import ConfigError, DataError, warn, whole_number
 from dataloader.plan.samplers import ListSampler
 from dataloader.sources.derived import parts
 from dataloader.sources.derived.concat import ConcatStream, joined, regrouping_verb
@@ -133,11 +132,10 @@ def split(pipeline: Pipeline, shares: Any, seed: int) -> list[Pipeline]:
             "it. Use .filter(f) with a hash of one of its fields"
         )
     if _shuffles(source):
-        warnings.warn(
+        warn(
             ".split() knows samples by their places, and this Hugging Face dataset is in a random "
             "order. Unless its seed is the same on every rank and in every run, the parts overlap. "
-            "Leave out its .shuffle(), and pass shuffle=True to the loader",
-            stacklevel=3,
+            "Leave out its .shuffle(), and pass shuffle=True to the loader"
         )
     views = [_part(source, seed, low, high) for low, high in pairwise(edges)]
     names = shares if isinstance(shares, Mapping) else range(len(views))

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import threading
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -101,12 +102,19 @@ class Storage:
         return Object(path, self._options, self._cache, self._scratch, self._token, stat)
 
 
-@lru_cache(maxsize=32)
 def _pinned(storage: Storage, path: str) -> Object:
     """Such a file is opened for each of its parts, and may have had to be downloaded whole."""
-    found = storage._object(path)
-    storage._stats[path] = found.stat
-    return found
+    lock, found = _slot(storage, path)
+    with lock:  # the threads that read its parts ahead all come at once
+        if not found:
+            found.append(storage._object(path))
+            storage._stats[path] = found[0].stat
+    return found[0]
 
 
-os.register_at_fork(after_in_child=_pinned.cache_clear)  # their locks may be held
+@lru_cache(maxsize=32)
+def _slot(storage: Storage, path: str) -> tuple[threading.Lock, list[Object]]:
+    return threading.Lock(), []
+
+
+os.register_at_fork(after_in_child=_slot.cache_clear)  # their locks may be held

@@ -4,7 +4,6 @@ import codecs
 import os
 import re
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
@@ -12,7 +11,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from dataloader.data.failure import printable
-from dataloader.errors import ConfigError, flag, whole_number
+from dataloader.errors import ConfigError, flag, warn, whole_number
 from dataloader.sources.files.file import Paths
 from dataloader.sources.files.storage import Storage
 from dataloader.sources.tables.cells import Guess, Reading
@@ -115,7 +114,7 @@ class CSV(TextTable):
                 raise ConfigError(f"{column} cannot be read as {guess.kind}: {doubt}")
             if doubt:
                 advice = f"{doubt}; or types={{{name!r}: 'string'}} for text"
-                warnings.warn(f"{column} is read as text: {advice}", stacklevel=3)
+                warn(f"{column} is read as text: {advice}")
             if reading.style not in (guess.decimal, "."):
                 self._correct(f"column {name!r} is no longer read as text")
             yield name, reading

@@ -19,6 +19,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -79,7 +80,7 @@ class Cache:
         if listener.get(None):
             notify("advice", text)
         else:
-            log.warning("%s", printable(text))
+            _log_once(text)
 
     def _fill_gap(self, folder: Path, start: int, stop: int, origin: Downloader) -> bytes:
         """One process fetches a range, while others wait for it and then find it stored.
@@ -167,6 +168,12 @@ class Cache:
         if self._room(used) < size:
             self._full_until = time.time() + RECOUNT
         return used
+
+
+@cache
+def _log_once(text: str) -> None:
+    """Many datasets may share one folder."""
+    log.warning("%s", printable(text))
 
 
 def _note_use(folder: Path) -> None:
