@@ -1,12 +1,14 @@
 """Combinations of features, against a model of what each batch should hold.
 
 The model is plain Python that shares no code with the loader. A sample is one number, which says
-where it came from. Only the shuffled order is taken from the library, through `RandomSampler`.
+where it came from. Only the shuffled order, through `RandomSampler`, and which samples fall in a
+part of a split are taken from the library.
 """
 
 import random
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from itertools import chain, cycle, islice, product
 from typing import NamedTuple
 
@@ -32,6 +34,40 @@ class Plain:
 
     def build(self):
         return dl.datasets.Arrays(label=self.first + np.arange(self.size))
+
+
+@dataclass
+class Viewed:
+    """What `cut` makes of a dataset: the samples at `places`."""
+
+    inner: object
+    places: list
+    cut: object
+
+    @property
+    def size(self):
+        return len(self.places)
+
+    def sample(self, index, epoch):
+        return self.inner.sample(self.places[index], epoch)
+
+    def build(self):
+        return self.cut(self.inner.build())
+
+
+@dataclass
+class Joined:
+    sources: list
+
+    @property
+    def size(self):
+        return sum(source.size for source in self.sources)
+
+    def sample(self, index, epoch):
+        return [each.sample(at, epoch) for each in self.sources for at in range(each.size)][index]
+
+    def build(self):
+        return dl.datasets.concat([source.build() for source in self.sources])
 
 
 @dataclass
@@ -67,11 +103,15 @@ class Stream:
 
     @property
     def size(self):
-        return sum(self.shards)
+        return sum(map(len, self.dealt()))
+
+    def contents(self):
+        """Each shard's samples."""
+        return [range(1000 * n, 1000 * n + size) for n, size in enumerate(self.shards)]
 
     def dealt(self):
         """Each lane's samples."""
-        shards = [range(1000 * n, 1000 * n + size) for n, size in enumerate(self.shards)]
+        shards = self.contents()
         return [[x for s in shards[n :: self.lanes] for x in s] for n in range(self.lanes)]
 
     def samples(self, batch_size, lead):
@@ -93,6 +133,20 @@ class Stream:
         return Shards(self.shards, self.sized).interleave(lanes=self.lanes)
 
 
+@dataclass
+class Derived(Stream):
+    """What `derive` makes of a stream: one whose shards hold `held`."""
+
+    held: list
+    derive: object
+
+    def contents(self):
+        return self.held
+
+    def build(self):
+        return self.derive(Shards(self.shards, self.sized)).interleave(lanes=self.lanes)
+
+
 def copies(label):
     return [label] * (label % 3)
 
@@ -100,10 +154,6 @@ def copies(label):
 @dataclass
 class Recounted(Stream):
     """Each sample comes 0 to 2 times, and then those that end in 5 are left out."""
-
-    @property
-    def size(self):
-        return sum(map(len, self.dealt()))
 
     def dealt(self):
         return [[x for n in lane for x in copies(n) if x % 10 != 5] for lane in super().dealt()]
@@ -154,9 +204,15 @@ class Seen(NamedTuple):
     rows: list | None
 
 
+def refuse(failing, sample):
+    if sample["label"] in failing:
+        raise ValueError("corrupt")
+    return sample
+
+
 @dataclass
 class Job:
-    source: Plain | Mixed | Stream | Cycled
+    source: Plain | Viewed | Joined | Mixed | Stream | Cycled
     batch_size: int
     world_size: int = 1
     last_batch: str = "keep"
@@ -218,14 +274,9 @@ class Job:
     def good(self, rows):
         return [row for row in rows if row.sample not in self.failing]
 
-    def check(self, sample):
-        if sample["label"] in self.failing:
-            raise ValueError("corrupt")
-        return sample
-
     def loader(self, rank, workers):
         data = self.source.build()
-        data = data.map(self.check).skip_errors(1) if self.failing else data
+        data = data.map(partial(refuse, self.failing)).skip_errors(1) if self.failing else data
         names = "batch_size", "world_size", "last_batch", "repeat", "shuffle", "sampler"
         options = {name: getattr(self, name) for name in names}
         return dl.Loader(
@@ -275,6 +326,43 @@ def compare_and_resume(job, draw):
         compare(other, draw.choice(states))
 
 
+def first_part(data):
+    return data.split([3, 1])[0]
+
+
+def draw_view(inner, draw):
+    places = draw.choices(range(inner.size), k=draw.randint(8, 22))
+    count = draw.randint(8, inner.size + 2)
+    views = [
+        Viewed(inner, places, lambda data: data.select(places)),
+        Viewed(inner, range(inner.size)[:count], lambda data: data.take(count)),
+    ]
+    if not isinstance(inner, Viewed):  # a view is split by another permutation
+        part = [int(sample["label"]) for sample in first_part(Plain(inner.size).build())]
+        views.append(Viewed(inner, part, first_part))
+    return draw.choice(views)
+
+
+def draw_derived(verb, stream, draw):
+    shards, count = stream.contents(), draw.randint(6, stream.size)
+    if verb == "take":
+        kept, derive = [*chain(*shards)][:count], lambda data: data.take(count)
+        held = [[x for x in shard if x in kept] for shard in shards[: kept[-1] // 1000 + 1]]
+        held = held if stream.sized else [kept]  # without sizes, it is read as one shard
+    elif verb == "split":
+        with dl.Loader(first_part(Shards(stream.shards)), 100, workers=0) as loader:
+            kept, derive = loader.peek()["label"].tolist(), first_part
+        held = [[x for x in shard if x in kept] for shard in shards]
+    elif verb == "concat":  # of streams, one of which is a random dataset in two shards
+        other = dl.datasets.Arrays(data=np.ones((count, 4)), label=9000 + np.arange(count))
+        held = [*shards, range(9000, 9000 + count // 2), range(9000 + count // 2, 9000 + count)]
+
+        def derive(data):
+            return dl.datasets.concat([data, other.stream(2)])
+
+    return Derived(stream.shards, draw.randint(1, len(held)), stream.sized, held, derive)
+
+
 def draw_source(kind, draw):
     def plain(first):
         return Plain(draw.randint(3, 40), first)
@@ -289,6 +377,14 @@ def draw_source(kind, draw):
         shards.insert(draw.randint(0, len(shards)), draw.randint(6, 12))
         lanes, sized = draw.randint(1, len(shards)), draw.random() < 0.5
         return Stream(shards, lanes, sized) if kind == "stream" else Recounted(shards, lanes, False)
+    if kind in ("take", "split", "concat"):
+        return draw_derived(kind, draw_source("stream", draw), draw)
+    if kind == "view":
+        inner = Plain(draw.randint(14, 22), 100)
+        return draw_view(draw_view(inner, draw) if draw.random() < 0.4 else inner, draw)
+    if kind == "joined":
+        joined = Joined([Plain(draw.randint(0, 6)), draw_source("view", draw), Plain(3, 200)])
+        return draw.choice([joined, draw_view(joined, draw), mixed(joined, plain(300))])
     if kind == "mix":
         return mixed(*map(plain, range(0, 100 * draw.randint(2, 3), 100)))
     if kind == "nested":
@@ -300,7 +396,7 @@ def draw_job(kind, ending, failures, order, draw):
     job = Job(draw_source(kind, draw), draw.randint(2, 6), draw.randint(1, 3))
     job.repeat, job.last_batch = ending == "repeat", "pad" if ending == "repeat" else ending
     job.shuffle = order == "shuffled"
-    job.cache = kind == "random" and draw.random() < 0.5
+    job.cache = isinstance(job.source, Plain | Viewed | Joined) and draw.random() < 0.5
     if order == "sampler":
         job.sampler = Drawn(job.source.size + draw.choice([-3, 0, 5]), job.source.size)
     first, second = ([row.sample for row in job.rows(epoch)] for epoch in (0, 1))
@@ -320,26 +416,21 @@ def draw_job(kind, ending, failures, order, draw):
     return job
 
 
-ORDERS = {
-    "random": ["plain", "shuffled", "sampler"],
-    "stream": ["plain"],
-    "recounted": ["plain"],
-    "cycled": ["plain"],
-    "mix": ["plain", "shuffled", "sampler"],
-    "nested": ["plain", "shuffled", "sampler"],
-}
+ENDINGS, FAILURES = ["keep", "pad", "drop", "repeat"], ["none", "scattered", "ends", "batch"]
+ORDERS = ["plain", "shuffled", "sampler"]
+RANDOM_KINDS = ["random", "mix", "nested", "view", "joined"]
+STREAM_DRAWS = {"stream": 3, "recounted": 3, "cycled": 3, "take": 1, "split": 1, "concat": 1}
+# Orders take turns, so that any three of the four features still meet in some combination.
 COMBINATIONS = [
-    (kind, *rest)
-    for kind, orders in ORDERS.items()
-    for rest in product(
-        ["keep", "pad", "drop", "repeat"], ["none", "scattered", "ends", "batch"], orders
-    )
+    (kind, ENDINGS[e], FAILURES[f], ORDERS[(k + e + f) % 3] if kind in RANDOM_KINDS else "plain")
+    for k, kind in enumerate([*RANDOM_KINDS, *STREAM_DRAWS])
+    for e, f in product(range(len(ENDINGS)), range(len(FAILURES)))
 ]
 
 
 @pytest.mark.parametrize("features", COMBINATIONS, ids="-".join)
 def test_batches_states_and_resuming(features):
-    for number in range(3 if len(ORDERS[features[0]]) == 1 else 1):
+    for number in range(STREAM_DRAWS.get(features[0], 1)):
         draw = random.Random(f"{features} {number}")
         compare_and_resume(draw_job(*features, draw), draw)
 
