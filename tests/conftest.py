@@ -19,6 +19,17 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and much else, which every `gc.collect()` would then go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture
 def corpus():
     if not (folder := os.environ.get("DATALOADER_CORPUS")):
@@ -55,11 +66,19 @@ def store(tmp_path, monkeypatch):
 def no_process_left(monkeypatch):
     for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "DATALOADER_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
-    before = set(descendants())
+    before = our_processes()
     yield
-    if set(descendants()) - before:
+    if our_processes() - before:
         gc.collect()
-        assert not set(descendants()) - before
+        assert not our_processes() - before
+
+
+def our_processes():
+    try:  # this reaps nothing, and is far quicker than listing the host's processes
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
+    return set(descendants())
 
 
 @pytest.fixture(params=["PCG64", "Philox"])
