@@ -112,8 +112,9 @@ class Tally:
         self._path.touch()
 
     def __call__(self, indices):
-        with self._path.open("a") as file:
-            file.write(f"{os.getpid()} {indices[0] if len(indices) else -1}\n")
+        file = os.open(self._path, os.O_WRONLY | os.O_APPEND)  # far quicker than a text file
+        os.write(file, b"%d %d\n" % (os.getpid(), indices[0] if len(indices) else -1))
+        os.close(file)
 
     def reads(self):
         """(pid, first index) for each read."""

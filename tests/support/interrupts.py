@@ -11,18 +11,30 @@ TRACED = str(ROOT / "dataloader"), str(ROOT / "tests")
 
 
 class Interrupter:
-    """Interrupts a call at the first line, of ours or of a dataset's, that it has not `hit` yet."""
+    """Interrupts a call at the first line, of ours or of a dataset's, that it has not met yet."""
 
     def __init__(self):
-        self.hit = set()
+        self._lines = {}  # that were interrupted, by code
+        self._tracers = {}  # by the id of the code, which is slow to hash, and is kept alive here
 
     def _trace(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith(TRACED):
+        code = frame.f_code
+        if id(code) not in self._tracers:
+            self._tracers[id(code)] = self._tracer_of(code), code
+        return self._tracers[id(code)][0]
+
+    def _tracer_of(self, code):
+        if not code.co_filename.startswith(TRACED):
             return None
-        if event == "line" and (line := (frame.f_code, frame.f_lineno)) not in self.hit:
-            self.hit.add(line)
-            raise KeyboardInterrupt
-        return self._trace
+        lines = self._lines.setdefault(code, set())
+
+        def trace(frame, event, argument):
+            if event == "line" and frame.f_lineno not in lines:
+                lines.add(frame.f_lineno)
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
 
     def attempt(self, function, *arguments):
         """Whether the call was interrupted, and otherwise its result."""
@@ -43,7 +55,7 @@ class Interrupter:
         yield outcome
 
     def functions(self):
-        return {code.co_qualname for code, _ in self.hit}
+        return {code.co_qualname for code, lines in self._lines.items() if lines}
 
 
 def at_every_line(function, *arguments, after_each=lambda: None, seen=None):
