@@ -641,7 +641,12 @@ class World:
 
 
 def listed(*sets):
-    return sorted(itertools.chain.from_iterable(numbers for each in sets for numbers, _ in each))
+    found = []
+    for each in sets:
+        for numbers, _ in each:
+            found += numbers
+    found.sort()
+    return found
 
 
 def check(coordinator, instructions):
@@ -650,21 +655,26 @@ def check(coordinator, instructions):
     tasks = {task for worker in registry.workers.values() for task in worker.tasks}
     count = 0
     for client in table.clients.values():
-        for share, credits in client.credits.items():
+        held = 0
+        for place, (share, credits) in enumerate(client.credits.items()):
             assert credits in table.wanted[share]
-            states = credits.waiting, credits.running, credits.answered
-            assert 0 < len(listed(credits.numbers)) == len(credits.numbers)
-            assert listed(credits.numbers) == listed(*states), "a credit is not in one state"
-            running = {task for _, task in credits.running}
-            assert tasks.issuperset(running), "a credit has a task that nobody has"
-            assert set(listed(credits.refused)) <= set(listed(credits.answered))
-        answered = [each for credits in client.credits.values() for each in credits.answered]
-        assert client.nbytes == sum(len(numbers) * nbytes for numbers, nbytes in answered)
+            numbers, waiting = listed(credits.numbers), listed(credits.waiting)
+            assert 0 < len(numbers) == len(credits.numbers)
+            in_states = waiting.copy()
+            for running, task in credits.running:
+                assert task in tasks, "a credit has a task that nobody has"
+                in_states += running
+            for answered, nbytes in credits.answered:
+                held += len(answered) * nbytes
+                in_states += answered
+            assert numbers == sorted(in_states), "a credit is not in one state"
+            if refused := listed(credits.refused):
+                assert set(refused) <= set(listed(credits.answered))
+            if place == 0 and waiting[:1] == numbers[:1]:
+                in_line = client in needs.waiting and (needs.pending or needs.moving)
+                assert in_line or client in table.turns, "a batch that is due has been overlooked"
+        assert client.nbytes == held
         count += len(client.credits)
-        due = next(iter(client.credits.values()), None)
-        if due and listed(due.waiting)[:1] == listed(due.numbers)[:1]:
-            in_line = client in needs.waiting and (needs.pending or needs.moving)
-            assert in_line or client in table.turns, "a batch that is due has been overlooked"
     assert count == sum(map(len, table.wanted.values())), "credits belong to nobody"
     assert table.epochs.total() == len(table.wanted)
     for share, deaths in table.deaths.items():

@@ -113,8 +113,15 @@ def test_a_step_back_gets_fresh_memory(monkeypatch):
         step_back()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("lanes", "ranks"), [(1, 1), (3, 1), (4, 1), (8, 3)])
+@pytest.mark.parametrize(
+    ("kind", "lanes", "ranks"),
+    [
+        (kind, lanes, ranks)
+        for kind in KINDS
+        for lanes, ranks in [(1, 1), (3, 1), (4, 1), (8, 3)]
+        if large(kind).spec.lanes or lanes in (1, 8)  # without lanes, the others are the first
+    ],
+)
 def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind, lanes, ranks):
     world = World(Source(kind, [4096] * 8, 2, lanes), 2, work=0.0001, checked=False)
     client, *_ = [
