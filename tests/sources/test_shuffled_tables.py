@@ -1,6 +1,7 @@
 """`shuffle=True` on tables that are sorted by class."""
 
 import json
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -55,9 +56,9 @@ def test_every_stretch_of_a_larger_table_resembles_the_whole(readers, name, filt
     data = readers[name].interleave(memory=ROWS * (300 if name == "unscanned" else 16) // 10)
     data = data.filter(bool) if filtered else data
     with loading(data, 100, shuffle=True) as loader:
-        first, second = list(loader), list(loader)
+        first, second = list(loader), list(islice(loader, 5))
     assert sorted(column(first, "id")) == list(range(ROWS))
-    assert column(first, "id") != column(second, "id")
+    assert column(first[:5], "id") != column(second, "id")
     assert np.median([len(set(batch["label"].tolist())) for batch in first]) >= 6
     if name != "unscanned" or not filtered:  # which has 64 lanes, of three batches each
         for tenth in np.split(np.array(column(first)), 10):

@@ -125,10 +125,12 @@ def absurd_message(rng, peers, tasks):
     unreachable = dict.fromkeys(rng.sample(peers, rng.randint(0, 1)), "")
     done = m.Done(task, count(), count(), *seconds, maybe(FAILURE), maybe(scanned), unreachable)
     done.filled, done.allocating = count(), rng.choice(seconds)
+    if (kind := rng.randrange(12)) == 0:  # these two are slow to draw, so only when they are sent
+        return m.ClientHello("", huge, maybe(huge), huge, spans(), [(c, count()) for c in spans()])
+    if kind == 1:
+        return m.Ask(spans(), spans())
     return rng.choice(
         [
-            m.ClientHello("", huge, maybe(huge), huge, spans(), [(c, count()) for c in spans()]),
-            m.Ask(spans(), spans()),
             m.WorkerHello(rng.choice(peers)),
             m.PoolHello(rng.choice(["", "local"]), rng.choice([0, m.MAX_WORKERS])),
             m.Exited(rng.choice([*peers, b"nobody"]), maybe(span()), "", "", maybe(integer())),

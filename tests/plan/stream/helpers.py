@@ -1,4 +1,8 @@
-"""Streams whose samples say where they came from, and ways to read them."""
+"""Streams whose samples say where they came from, and ways to read them.
+
+What workers run belongs here: a pool imports the module that defines it, and a test module would
+bring pytest and Hypothesis along.
+"""
 
 import json
 import warnings
@@ -28,6 +32,16 @@ def document(sample):
 
 def keep(sample):
     return sample["label"] % 3 != 1
+
+
+def twice(sample):
+    return [sample] * int(dl.rng().integers(3))
+
+
+def rare(sample):
+    if sample["label"] % 50 == 7:
+        raise ValueError("corrupt")
+    return sample
 
 
 @contextmanager

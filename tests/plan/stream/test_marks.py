@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -12,18 +12,17 @@ from hypothesis import strategies as st
 
 import dataloader as dl
 from dataloader.datasets import mix
-from tests.plan.stream.helpers import Stateful, batches, contents, document, keep, loading
+from tests.plan.stream.helpers import (
+    Stateful,
+    batches,
+    contents,
+    document,
+    keep,
+    loading,
+    rare,
+    twice,
+)
 from tests.support import Numbers, Shards, Tally, descendants, gone, noisy, until
-
-
-def twice(sample):
-    return [sample] * int(dl.rng().integers(3))
-
-
-def rare(sample):
-    if sample["label"] % 50 == 7:
-        raise ValueError("corrupt")
-    return sample
 
 
 @st.composite
@@ -133,6 +132,14 @@ class Counted:
         return self._seen - seen
 
 
+@cache
+def uncounted(cycled):
+    """The contents of the first 1,050 batches of 8 that `Counted` has."""
+    data = Stateful([10**6] * 4).filter(keep)
+    data = (data.cycle() if cycled else data).interleave(lanes=4)
+    return list(map(contents, batches(data, 8, 1050)))
+
+
 @pytest.mark.parametrize("cycled", [False, True])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_resuming_costs_what_starting_does(tmp_path, cycled, shuffle):
@@ -155,8 +162,6 @@ def test_resuming_costs_what_starting_does(tmp_path, cycled, shuffle):
 @pytest.mark.parametrize("victims", [["worker"], ["worker", "coordinator"]])
 def test_replacing_a_process_reads_little_again(tmp_path, cycled, victims):
     counted = Counted(tmp_path, cycled)
-    expected = list(map(contents, batches(counted.data, 8, 1050)))
-    counted.work()
     with loading(counted.data, 8, workers=2, prefetch=8) as loader:
         found = list(islice(steps := iter(loader), 1000))
         so_far, killed = counted.work(), [each for role in victims for each in descendants(role)]
@@ -165,7 +170,7 @@ def test_replacing_a_process_reads_little_again(tmp_path, cycled, victims):
         until(lambda: gone(killed))
         found += islice(steps, 50)
         assert counted.work() < 0.15 * so_far
-    assert list(map(contents, found)) == expected
+    assert list(map(contents, found)) == uncounted(cycled)
 
 
 @pytest.mark.parametrize("cycled", [False, True])
@@ -188,7 +193,7 @@ def test_through_a_service_one_ranks_state_resumes_all(tmp_path, address, cycled
     first, state, so_far = job(2, 500)
     second, _, cost = job(4, 5, state)
     assert cost < 0.1 * so_far
-    assert first + second == list(map(contents, batches(counted.data, 8, 1020)))
+    assert first + second == uncounted(cycled)[:1020]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

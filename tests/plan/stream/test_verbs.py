@@ -325,10 +325,14 @@ def test_filter_and_mix_leave_columns_as_they_are():
         )
 
 
+@pytest.fixture(scope="module")
+def sequence():
+    return column(batches(Numbers(40_000).filter(bool).interleave(lanes=2).cycle(), 4, 3001))
+
+
 @pytest.mark.parametrize("world_size", [1, 3])
-def test_runs_of_batches_that_straddle_two_lanes(world_size):
+def test_runs_of_batches_that_straddle_two_lanes(world_size, sequence):
     data = Numbers(40_000).filter(bool).interleave(lanes=2).cycle(6002)
-    sequence = column(batches(Numbers(40_000).filter(bool).interleave(lanes=2).cycle(), 4, 3001))
     with loading(data, 4, workers=2, rank=0, world_size=world_size, last_batch="drop") as loader:
         loader.set_epoch(1)
         found = [batch["label"].tolist() for batch in loader]
