@@ -10,8 +10,8 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
-	.venv/bin/python -m compileall -q dataloader cli workers  # hundreds of processes import it
-	.venv/bin/pytest -n 3 --dist loadfile
+	.venv/bin/python -m compileall -q dataloader cli workers benchmarks tests  # hundreds of processes import them
+	.venv/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 # torchvision, and the libraries that are built on it, need a build of torch of several GB.
 test-vision: .venv-vision/installed

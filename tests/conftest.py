@@ -17,6 +17,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell ignores Ctrl-C in its background jobs, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The slowest files start first, so that `make test` does not end with one of them on one core.
+SLOWEST = [
+    "test_simulation.py",
+    "test_stream_examples.py",
+    "test_ray.py",
+    "test_marks.py",
+    "test_release.py",
+    "test_torch.py",
+    "test_urls.py",
+    "test_interrupts.py",
+    "test_interrupts_torch.py",
+    "test_accelerate.py",
+    "test_lightning.py",
+    "test_docs.py",
+    "test_torch_parity.py",
+    "test_image_examples.py",
+    "test_distributed.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.hookimpl(wrapper=True)
