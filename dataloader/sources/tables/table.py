@@ -33,6 +33,7 @@ class Table(PackedStream):
     """A subclass surveys its files, calls `_settle`, and writes `_blocks` and `_place`."""
 
     rowwise = True
+    _has_numbers = False
 
     @scratch.keeping()
     def __init__(
@@ -112,6 +113,7 @@ class Table(PackedStream):
 
         flat = {f.name: dict(leaves(pa.nulls(0, f.type), f.name)) for f in self._schema}
         empties = {leaf: array for each in flat.values() for leaf, array in each.items()}
+        self._has_numbers = any(pa.types.is_primitive(each.type) for each in empties.values())
         check_names("fill", self._rule.fill, {*empties, *(kinds.keys() - flat.keys())})
         self._rule.fill = {
             leaf: _filler(leaf, value, empties[leaf].type)
@@ -231,6 +233,12 @@ class Table(PackedStream):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cursor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pool loads the dataset before it forks, which saves each worker a slow import."""
+        vars(self).update(state)
+        if self._has_numbers:  # pyarrow imports pandas as it makes its first numpy array
+            arrow().nulls(0, arrow().int8()).to_numpy()
 
 
 _CHOOSE = "types= sets a column's type, and columns= leaves it out"
