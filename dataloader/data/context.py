@@ -160,6 +160,9 @@ def get_globals() -> list[Any]:
 def set_globals(states: Sequence[Any]) -> None:
     (version, words, gauss), numpy, tensor = states
     random.setstate((version, tuple(words), gauss))
+    # numpy reads the key word by word, which is three times as fast from a list.
+    if isinstance(numpy, dict) and isinstance(key := numpy["state"].get("key"), np.ndarray):
+        numpy = numpy | {"state": numpy["state"] | {"key": key.tolist()}}
     np.random.set_state(numpy)
     if tensor is not None:
         sys.modules["torch"].set_rng_state(tensor.cpu())
