@@ -11,6 +11,8 @@ import dataloader as dl
 from tests.support import ROOT, command, interpreter
 
 EXAMPLE = ROOT / "examples/language_model.py"
+# torchrun, with ranks that are forked after the imports, which take longer than their training.
+TORCHRUN = "import torch._dynamo, torch.distributed.run as run; run.main()"
 
 
 def output_of(*arguments):
@@ -23,11 +25,13 @@ def test_a_language_model_is_killed_resumes_on_other_ranks_and_is_served(
 ):
     pytest.importorskip("torch")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torchrun would set it too late for its forks
     example = runpy.run_path(EXAMPLE)
     example["prepare"](tmp_path)
 
     def train(ranks, *options):
-        launch = "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+        launch = "-c", TORCHRUN, "--start-method=fork", "--run-path"
+        launch += "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
         launch += "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", EXAMPLE, "train", tmp_path
         return output_of(*launch, *options)
 
