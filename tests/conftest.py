@@ -22,6 +22,7 @@ SLOWEST = [
     "test_simulation.py",
     "test_stream_examples.py",
     "test_ray.py",
+    "test_checkpoints.py",
     "test_marks.py",
     "test_release.py",
     "test_torch.py",

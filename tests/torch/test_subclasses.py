@@ -150,6 +150,8 @@ def test_pytorch_geometric(workers):
     ]
 
     class Seeds(BaseSampler):  # the samplers of neighbours need compiled extras
+        sample_from_edges = None
+
         def sample_from_nodes(self, index, **options):
             none = torch.zeros(0, dtype=torch.long)
             return SamplerOutput(index.node, none, none, None, metadata=(index.input_id, None))
