@@ -4,14 +4,16 @@ FUZZ_SECONDS ?= 1200
 # Installing compiles the kernel.
 INSTALLED_FROM = pyproject.toml constraints.txt setup.py $(wildcard $(KERNEL)/*)
 
-.PHONY: demo test test-vision lint fuzz
+.PHONY: demo test test-slow test-vision lint fuzz
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
-test: .venv/installed
+test: TESTS = not slow
+test-slow: TESTS = slow
+test test-slow: .venv/installed
 	.venv/bin/python -m compileall -q dataloader cli workers benchmarks tests  # hundreds of processes import them
-	.venv/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	.venv/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "$(TESTS)"
 
 # torchvision, and the libraries that are built on it, need a build of torch of several GB.
 test-vision: .venv-vision/installed

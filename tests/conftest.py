@@ -1,7 +1,9 @@
 import gc
+import itertools
 import os
 import signal
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.object_store import ENVIRONMENT, serving
-from dataloader.sources.files.remote import objects, systems
+from dataloader.sources.files.remote import cache, objects, systems
 from tests.support import descendants
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the web for a newer release
@@ -17,12 +19,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell ignores Ctrl-C in its background jobs, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The slowest files start first, so that `make test` does not end with one of them on one core.
+# The slowest files start first, so that a run does not end with one of them on one core.
 SLOWEST = [
     "test_simulation.py",
-    "test_stream_examples.py",
     "test_ray.py",
+    "test_docs.py",
     "test_checkpoints.py",
+    "test_stream_examples.py",
     "test_marks.py",
     "test_release.py",
     "test_torch.py",
@@ -31,14 +34,18 @@ SLOWEST = [
     "test_interrupts_torch.py",
     "test_accelerate.py",
     "test_lightning.py",
-    "test_docs.py",
     "test_torch_parity.py",
     "test_image_examples.py",
     "test_distributed.py",
 ]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
 def pytest_collection_modifyitems(items):
+    cases = defaultdict(itertools.count)
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and next(cases[item.function]) % 5:
+            item.add_marker("slow")
     places = {name: place for place, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
@@ -81,6 +88,7 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "retries", 1)  # so that ours are what is tested
     monkeypatch.setattr(systems, "PAUSES", (0, 0))
     monkeypatch.setattr(objects, "_hosts_with_ranges", set())  # a port may be used again
+    cache._log_once.cache_clear()
     (root := tmp_path / "store").mkdir()
     with serving(root) as server:
         yield server

@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_two_ranks_are_preempted_and_three_resume(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")

@@ -71,6 +71,7 @@ def test_examples_run(page, run):
     run("\n".join(scripts(page)))
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_with_its_config_and_commands(run, tmp_path):
     lines = ["import atexit, subprocess"]
     for language, text in BLOCK.findall(TUTORIAL.read_text()):
@@ -106,6 +107,7 @@ def test_the_readme_s_text_job(run):
     assert run_job(run, "text.py") == "(8, 1024)\n"
 
 
+@pytest.mark.slow
 def test_the_readme_s_torch_job(run):
     losses = [float(line.split()[-1]) for line in run_job(run, "train.py").splitlines()]
     assert len(losses) == 3

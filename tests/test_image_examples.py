@@ -20,6 +20,7 @@ def accuracy(example, *arguments):
     return float(result.stdout.split()[-1])
 
 
+@pytest.mark.slow
 def test_imagenet(tmp_path):
     from PIL import Image
 
@@ -34,6 +35,7 @@ def test_imagenet(tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("jax"), reason="jax is not installed")
+@pytest.mark.slow
 def test_jax():
     assert accuracy("jax_digits.py") > 0.9
 

@@ -601,6 +601,7 @@ def test_the_releases_states_resume(name, folder, record):
 
 
 @pytest.mark.parametrize("name", LONG_CASES)
+@pytest.mark.mostly_slow
 def test_workers_make_the_releases_batches(name, folder, record):
     assert len(check(LONG_CASES[name], record[name], folder, workers=2)[0]) > 1500
 

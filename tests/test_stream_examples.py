@@ -20,6 +20,7 @@ def output_of(*arguments):
         return process.communicate()[0], process.returncode
 
 
+@pytest.mark.slow
 def test_a_language_model_is_killed_resumes_on_other_ranks_and_is_served(
     tmp_path, address, gpt2, monkeypatch
 ):
@@ -51,6 +52,7 @@ def test_a_language_model_is_killed_resumes_on_other_ranks_and_is_served(
     } == expected
 
 
+@pytest.mark.slow
 def test_dirty_tars_resume_without_downloading_what_was_finished():
     pytest.importorskip("aiohttp")
     output, status = output_of(ROOT / "examples/captions.py")

@@ -72,7 +72,9 @@ class Parallel(Iterator):
         if not progress.epoch:  # torch draws a datapipe's seed again after starting its workers
             self._shared_seed = self._first_shared_seed
         if service := self._service:
-            service.brief_replacements(replace(self._job, start=progress.copy()))
+            job = replace(self._job, start=progress.copy())
+            service.brief_replacements(job)
+            self._job = job
         else:
             self._service = service = self._start(loader, progress)
         self.place.notes = self._job.notes

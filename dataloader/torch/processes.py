@@ -8,6 +8,7 @@ import os
 import signal
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -42,17 +43,24 @@ class TorchPool(Pool):
     def __init__(self, address: Address, requests: Requests, context: Any) -> None:
         super().__init__(address, 0, "torch")
         self._maker, self._requests, self._context = TorchMaker(SPEC), requests, context
-        self.job: Job | None = None
+        self._job: Callable[[], Job | None] = lambda: None
         self._affinities = range(0)
 
-    def employ(self, job: Job | None, affinities: range = range(0)) -> None:
+    def brief(self, job: Job) -> None:
+        """Give this job to the workers that are started from now on. The caller keeps it alive.
+
+        A dataset or `collate_fn` may refer to its loader, which the pool must not keep for ever.
+        """
+        self._job = weakref.ref(job)
+
+    def employ(self, affinities: range = range(0)) -> None:
         """Get ready for one worker per affinity. It touches no socket, so it needs no shield."""
-        self.job, self._affinities, self._workers.failures = job, affinities, 0
+        self._affinities, self._workers.failures = affinities, 0
         self._size = self._workers.size = len(affinities)
 
     def dismiss(self) -> None:
         """Let the present workers leave in their own time."""
-        self.employ(None)
+        self.employ()
         self._workers.resize()  # first, so that those which have crashed are no longer an error
         self.tend()
 
@@ -83,7 +91,7 @@ class TorchPool(Pool):
 
     def _start(self, child: Child) -> Any:
         hello = WorkerHello(self._link.id, affinity=self._affinities[child.slot])
-        arguments = self._address, hello, self._maker, self.job, self._requests
+        arguments = self._address, hello, self._maker, self._job(), self._requests
         return start(self._context, _work, *arguments, child)
 
 

@@ -49,13 +49,13 @@ class PrivateService:
 
     def start_workers(self, job: Job) -> None:
         self._affinities = range(self._affinities.stop, self._affinities.stop + job.workers)
-        self._pool.employ(job, self._affinities)
+        self._pool.brief(job)
+        self._pool.employ(self._affinities)
         self._pool.start_workers()
         self.feed.greeting(None)  # last, so that the workers start while the coordinator does
 
     def brief_replacements(self, job: Job) -> None:
-        """Give any worker that is started from now on this job, in place of the first."""
-        self._pool.job = job
+        self._pool.brief(job)
 
     @property
     def workers(self) -> list[Any]:

@@ -210,6 +210,7 @@ def test_serve_and_worker_feed_a_script_the_real_mnist(python, job, address, cor
     assert finish(python("-c", CHECK_MNIST, address, root)) == "checked 10000\n" * 2
 
 
+@pytest.mark.slow
 def test_the_demo_learns(python):
     pytest.importorskip("sklearn")
     output = finish(python(ROOT / "examples/demo.py"))

@@ -98,6 +98,7 @@ def test_independent_jobs_each_get_everything_at_their_own_pace(policy, serve):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.mostly_slow
 def test_four_trainers_in_step_share_the_work(policy, address, tmp_path):
     def cost(trainers):
         (folder := tmp_path / str(trainers)).mkdir()
@@ -123,6 +124,7 @@ def test_four_trainers_in_step_share_the_work(policy, address, tmp_path):
 
 @pytest.mark.parametrize("policy", ["random", "unsized"])
 @pytest.mark.parametrize("signal", ["SIGSTOP", "SIGKILL"])
+@pytest.mark.mostly_slow
 def test_a_stalled_or_dead_trainer_holds_nobody_up(policy, signal, address, serve):
     data = source(policy, [500, 500])
     expected = digests(dl.Loader(data, 4, workers=0))

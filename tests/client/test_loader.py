@@ -16,6 +16,7 @@ def labels(batches):
 
 @pytest.mark.parametrize("workers", [0, 1, 2, 7])
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.mostly_slow
 def test_batch_counts_do_not_depend_on_workers(workers, stream, address):
     data = Shards([500, 3, 0, 500], sized=True) if stream else Numbers(1003)
     with dl.Loader(data, 10, workers=workers) as loader:
@@ -35,6 +36,7 @@ def test_tiny_datasets(workers, size):
         assert len(loader) == size
 
 
+@pytest.mark.slow
 def test_runs_made_in_one_pass_have_the_same_bytes():
     rng = np.random.default_rng(0)
     arrays = dl.datasets.Arrays(

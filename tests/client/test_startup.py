@@ -88,6 +88,7 @@ def test_a_dataset_may_start_processes_of_its_own():
         assert len(list(loader)) == 2
 
 
+@pytest.mark.slow
 def test_many_first_batches_and_forgotten_loaders_leak_nothing():
     me = psutil.Process()
     before = me.num_fds()

@@ -35,6 +35,7 @@ assert traces == [False]
     ["import jax" + LOAD, LOAD + "assert 'jax' not in sys.modules\nimport jax"],
     ids=["jax first", "batches first"],
 )
+@pytest.mark.mostly_slow
 def test_a_batch_passes_through_device_put_and_jit_and_is_compiled_once(start):
     with script(start + CHECK) as process:
         assert process.wait() == 0

@@ -49,6 +49,7 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize(("workers", "limit"), [(0, None), (0, 3000), (0, 1), (3, 3000)])
+@pytest.mark.mostly_slow
 def test_the_bytes_are_the_same_with_a_cache(name, workers, limit):
     before, after = PIPELINES[name]
     plain = after(before(Numbers(41))).map_batches(noisy)

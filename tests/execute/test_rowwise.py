@@ -32,6 +32,7 @@ def largest_pass(data):
         return max(batch["rows"][0] for batch in loader)
 
 
+@pytest.mark.slow
 def test_a_run_is_one_pass_only_if_every_part_says_so():
     class Mine(dl.datasets.Arrays):
         """It may draw random numbers, so our promise is not its own."""
@@ -49,6 +50,7 @@ def test_a_run_is_one_pass_only_if_every_part_says_so():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("sized", [None, False, True], ids=["random", "stream", "sized"])
+@pytest.mark.mostly_slow
 def test_the_promise_changes_no_byte(sized, shuffle):
     def load(rowwise, workers):
         if sized is None:

@@ -6,6 +6,7 @@ from benchmarks import chaos
 
 
 @pytest.mark.parametrize("policy", chaos.POLICIES)
+@pytest.mark.mostly_slow
 def test_random_kills_freezes_and_interrupts_change_nothing_and_leave_nothing(policy, monkeypatch):
     monkeypatch.setattr(chaos, "LONG_FREEZES", 0)
     result = chaos.run(policy, faults=8, seed=1)

@@ -47,6 +47,7 @@ def history(loader, steps):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.mostly_slow
 def test_next_peek_and_state_dict_can_be_interrupted_at_every_line(job, workers):
     data, options = JOBS[job]()
     with dl.Loader(data, 4, workers=0, **options) as calm:
@@ -116,6 +117,7 @@ def test_a_live_source_that_is_interrupted_inline_says_what_was_lost():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.mostly_slow
 def test_close_can_be_interrupted_at_every_line(workers):
     interrupter, interrupted = Interrupter(), True
     while interrupted:

@@ -47,6 +47,7 @@ def listed(batches):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.mostly_slow
 def test_next_and_state_dict_can_be_interrupted_at_every_line(job, workers):
     def build(kind):
         torch.manual_seed(3)

@@ -84,6 +84,7 @@ class SlowToBuild(Numbers):
         super().__init__(8)
 
 
+@pytest.mark.slow
 def test_pools_and_trainers_wait_for_as_long_as_a_dataset_is_being_built(
     tmp_path, address, monkeypatch
 ):

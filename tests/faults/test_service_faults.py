@@ -100,6 +100,7 @@ def test_a_killed_external_pool_is_waited_for(policy, address, command):
 
 
 @policies
+@pytest.mark.mostly_slow
 def test_serve_is_killed_and_comes_back_the_same_and_then_not(policy, address, command, serve):
     service, pool = serve(), command("worker", "--connect", address, "-n", 1)
     with dl.connect(address, prefetch=4) as loader:
@@ -145,6 +146,7 @@ def test_a_service_that_stays_away_is_an_error(policy, address, serve, monkeypat
 
 
 @policies
+@pytest.mark.mostly_slow
 def test_a_stalled_trainer_holds_nobody_up_and_a_killed_ones_slabs_are_freed(policy, address):
     source = """
         batches = iter(dl.connect(sys.argv[1]))

@@ -127,6 +127,7 @@ def fatal(how):
     ],
     ids=["crash", "hang", "exit"],
 )
+@pytest.mark.mostly_slow
 def test_a_sample_that_always_ends_its_worker_is_named(policy, how, said):
     source = Numbers(SIZE) if policy == "random" else Shards([SIZE])
     with dl.Loader(source.map(fatal(how)), BATCH, workers=2, task_timeout=0.3) as loader:

@@ -119,6 +119,7 @@ def turned(rng, longest):
 
 
 @each_set
+@pytest.mark.mostly_slow
 def test_fused_transforms_give_what_the_libraries_give_one_by_one(instructions, monkeypatch):
     for seed in range(150):
         rng = np.random.default_rng(seed)

@@ -70,6 +70,7 @@ small = st.integers(1, 4)
 @pytest.mark.parametrize("policy", POLICIES)
 @settings(max_examples=5)
 @given(shard_sizes, st.integers(2, 4), st.integers(1, 3), st.booleans())
+@pytest.mark.mostly_slow
 def test_any_ranks_state_at_any_position_restores_every_rank(
     policy, end, sizes, size, world, shuffle
 ):
@@ -93,6 +94,7 @@ def test_any_ranks_state_at_any_position_restores_every_rank(
 @pytest.mark.parametrize("policy", POLICIES)
 @settings(max_examples=5)
 @given(shard_sizes, st.tuples(small, small), st.tuples(small, small))
+@pytest.mark.mostly_slow
 def test_a_job_resumes_at_another_world_size_or_batch_size(policy, end, sizes, size, world):
     data, repeat, total = source(policy, sizes), end == "repeat", EPOCHS * sum(sizes)
     options = {"shuffle": True, "repeat": repeat, "last_batch": None if repeat else end}
@@ -139,6 +141,7 @@ RESTORE = """
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.mostly_slow
 def test_restore_in_a_new_process_save_at_once_and_restore_again(policy):
     with augmented(policy, 1) as loader:
         states, seen = [loader.state_dict()], []

@@ -37,6 +37,7 @@ def large(kind):
 
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize(("count", "scale"), [(HISTORIES, 1), (LONG_HISTORIES, 12)])
+@pytest.mark.mostly_slow
 def test_random_histories(count, scale, part):
     for seed in range(part * count // PARTS, (part + 1) * count // PARTS):
         try:
@@ -122,6 +123,7 @@ def test_a_step_back_gets_fresh_memory(monkeypatch):
         if large(kind).spec.lanes or lanes in (1, 8)  # without lanes, the others are the first
     ],
 )
+@pytest.mark.mostly_slow
 def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind, lanes, ranks):
     world = World(Source(kind, [4096] * 8, 2, lanes), 2, work=0.0001, checked=False)
     client, *_ = [
@@ -136,6 +138,7 @@ def test_the_coordinator_keeps_an_entry_for_each_run_and_not_for_each_batch(kind
 
 @pytest.mark.parametrize("kind", ["unsized", "endless"])
 @pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.mostly_slow
 def test_marks_are_few_and_near_and_outlive_the_coordinator(kind, ranks):
     world = World(Source(kind, [1 << 20] * 8, 2, lanes=4), 3, work=0.005, checked=False)
     clients = [world.join(Trainer(1 << 30, rank, ranks, prefetch=8)) for rank in range(ranks)]
@@ -156,6 +159,7 @@ def test_a_lanes_run_is_spent_as_one_range():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("work", "step"), [(0.02, 0.001), (0.002, 0.005), (0.0001, 0.005)])
+@pytest.mark.mostly_slow
 def test_jobs_in_step_share_the_work(kind, work, step):
     def made(jobs):
         world = World(large(kind), 4, work=work, checked=False)
@@ -183,6 +187,7 @@ def test_a_stalled_job_holds_nobody_up(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.mostly_slow
 def test_the_work_per_batch_does_not_grow_with_the_service(kind):
     def calls(workers, ranks):
         world = World(large(kind), workers, work=0.05, checked=False)
@@ -285,6 +290,7 @@ def test_runs_lengthen_sooner_for_a_trainer_that_is_kept_waiting():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batches", [16, 64])
+@pytest.mark.mostly_slow
 def test_a_small_byte_bound_does_not_keep_a_slow_trainer_waiting(kind, batches):
     world = World(large(kind), 2, work=0.001, checked=False)
     client = world.join(Trainer(1 << 30, prefetch_bytes=batches * BATCH_BYTES, step_seconds=0.002))

@@ -96,6 +96,7 @@ def readings(part):
     yield labels(part.filter(bool).interleave(lanes=8), shuffle=True)
 
 
+@pytest.mark.mostly_slow
 def test_parts_are_the_same_however_they_are_read_and_together_the_whole(data):
     parts = data.split({"train": 0.9, "validation": 0.1}, seed=4)
     found = {name: sorted(labels(part)) for name, part in parts.items()}
@@ -135,6 +136,7 @@ def test_cuts_after_verbs_that_change_the_count(data):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.mostly_slow
 def test_a_part_resumes_and_its_state_is_refused_by_others(data, shuffle):
     train, validation = data.split([3, 1])
     for part in (train, data.take(900)):

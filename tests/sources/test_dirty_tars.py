@@ -135,6 +135,7 @@ def test_each_source_of_a_mix_may_have_its_own_limit_of_shards(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.mostly_slow
 def test_a_rank_reads_few_other_shards_of_known_size_or_says_so(
     tmp_path, pack, monkeypatch, caplog
 ):

@@ -115,6 +115,7 @@ def test_other_encodings_are_named(tmp_path, encoding, message):
 
 
 @pytest.mark.parametrize("suffix", [".gz", ".zst"])
+@pytest.mark.mostly_slow
 def test_a_cut_off_file_ends_at_the_damage(tmp_path, suffix, caplog):
     whole = CODECS[suffix]("".join(f"line {n * n}\n" for n in range(90_000)).encode())
     (tmp_path / f"a.txt{suffix}").write_bytes(whole[: len(whole) // 2])
@@ -141,6 +142,7 @@ def test_the_order_does_not_depend_on_where_the_files_are(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.mostly_slow
 def test_resuming_decodes_little_and_reads_little_where_it_can_seek(
     tmp_path, suffix, shuffle, monkeypatch
 ):

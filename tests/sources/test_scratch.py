@@ -53,6 +53,7 @@ def numbers(data, workers=0):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "arrow", "stream", "orc", "parquet"])
 @pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.mostly_slow
 def test_building_and_a_pass_together_fetch_a_table_once(store, suffix, ranges):
     store.ranges = ranges
     build, size = table(store, suffix)

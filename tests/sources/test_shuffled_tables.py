@@ -52,6 +52,7 @@ def test_a_table_that_fits_has_a_full_permutation(readers, name, monkeypatch):
 
 @pytest.mark.parametrize("name", [*TABLES, "unscanned"])
 @pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.mostly_slow
 def test_every_stretch_of_a_larger_table_resembles_the_whole(readers, name, filtered):
     data = readers[name].interleave(memory=ROWS * (300 if name == "unscanned" else 16) // 10)
     data = data.filter(bool) if filtered else data
@@ -66,6 +67,7 @@ def test_every_stretch_of_a_larger_table_resembles_the_whole(readers, name, filt
 
 
 @pytest.mark.parametrize("memory", [None, 30_000])
+@pytest.mark.mostly_slow
 def test_workers_ranks_and_states_agree(readers, memory, monkeypatch):
     monkeypatch.setattr(rearranged, "MIN_PAGE", 20_000)
     data = readers["many row groups"].interleave(memory=memory)
@@ -93,6 +95,7 @@ def test_one_service_gives_a_version_1_state_its_order_and_a_new_job_the_new(rea
     assert column(new, "id") == dl.RandomSampler(ROWS, 0).indices(0)[:19_000].tolist()
 
 
+@pytest.mark.slow
 def test_every_file_of_the_corpus_has_the_same_rows_when_shuffled(corpus):
     def rows(data, shuffle):
         return sorted(contents(batch) for batch in batches(data, 1, shuffle=shuffle))

@@ -40,6 +40,7 @@ def batches(data, workers, size=7):
 
 
 @pytest.mark.parametrize(("workers", "size"), [(0, 7), (2, 7), (2, 16)])
+@pytest.mark.mostly_slow
 def test_blocks_and_lists_arrive_as_the_columns_that_were_written(stored, workers, size):
     path, table = stored
     for batch in batches(Hive(path), workers, size):

@@ -112,6 +112,7 @@ def test_a_sample_that_the_tail_cuts_is_no_proof_of_order(stored, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*BAD, *BAD_LATE])
+@pytest.mark.mostly_slow
 def test_halves_that_were_not_seen_in_time_are_refused_though_the_run_resumes_at_each_sample(
     stored, name, monkeypatch
 ):
@@ -139,6 +140,7 @@ def test_the_last_paths_are_those_that_tarfile_wrote(tmp_path, form):
 
 
 @pytest.mark.parametrize("name", GOOD)
+@pytest.mark.mostly_slow
 def test_good_tars_are_fetched_once_and_resume_anywhere(stored, name):
     data = WebDataset(path := stored(GOOD[name]))
     states, samples = [], []

@@ -82,6 +82,7 @@ def wide(store):
 @pytest.mark.parametrize(
     ("shuffle", "memory", "workers"), [(False, None, 2), (True, None, 2), (True, "200kB", 0)]
 )
+@pytest.mark.mostly_slow
 def test_a_pass_over_parquet_fetches_what_it_needs(store, wide, columns, shuffle, memory, workers):
     data = Hive(wide, columns).interleave(memory=memory)
     got = batches(data, 1000, shuffle=shuffle, workers=workers)
@@ -148,6 +149,7 @@ def test_lanes_that_share_a_shard_go_to_one_worker(store):
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
 @pytest.mark.parametrize(("shuffle", "workers"), [(False, 0), (False, 3), (True, 3)])
+@pytest.mark.mostly_slow
 def test_a_shard_with_several_readers_is_fetched_once(store, kind, shuffle, workers):
     samples = {f"{n:04}": os.urandom(1000) for n in range(4000)}
     if kind == "tar":
@@ -433,6 +435,7 @@ def test_what_is_shown_of_a_url(text, shown):
 
 
 @pytest.mark.parametrize("verbs", ["plain", "sized", "filter", "cycle"])
+@pytest.mark.mostly_slow
 def test_prefetching_changes_no_batch_through_a_resume_and_a_death(store, verbs):
     def tars(at):
         data = WebDataset(f"{at}/{{0..11}}.tar", sizes=40 if verbs == "sized" else None)

@@ -49,6 +49,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.mostly_slow
 def test_an_iterable_dataset_gives_its_samples_once_and_resumes(hf, step):
     change, shards = STEPS[step]
     given = change(hf.Dataset.from_dict({"label": range(240)}).to_iterable_dataset(num_shards=4))

@@ -13,7 +13,10 @@ import dataloader as dl
 from dataloader.torch import DataLoader, patch_accelerate
 from tests.support.ranks import WORLDS, in_our_worker, on_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are known by /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="workers are known by /proc"),
+    pytest.mark.slow,
+]
 
 SIZE, BATCH = 27, 2  # the last step is short on one rank and on two
 

@@ -78,6 +78,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("role", "kind", "workers"), CASES)
+@pytest.mark.mostly_slow
 def test_every_moment_resumes_and_none_is_worse_than_in_torchdata(role, kind, workers):
     # New workers copy the trainer's dataset, and nothing saves the origin of this one.
     later = int((kind, workers) != (stateful.OnlyItsIterator, "workers"))

@@ -8,7 +8,10 @@ import torch
 from dataloader.torch import DataLoader
 from tests.support.ranks import WORLDS, in_our_worker, on_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are known by /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="workers are known by /proc"),
+    pytest.mark.slow,
+]
 
 SIZE, BATCH, EPOCHS = 24, 3, 3
 

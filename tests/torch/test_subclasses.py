@@ -4,6 +4,7 @@ Each way of doing so is tried on a small model of it, and on the library itself 
 as it is for `make test-vision`. A library's loader becomes ours by naming ours as a second base.
 """
 
+import gc
 import multiprocessing.context
 import threading
 import weakref
@@ -85,6 +86,7 @@ WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True
 
 
 @pytest.mark.parametrize("workers", WORKERS, ids=["inline", "workers", "persistent"])
+@pytest.mark.mostly_slow
 def test_a_subclass_gives_what_it_gave_on_torchs_and_resumes(subclass, workers):
     options = {"dataset": range(10), "batch_size": 3, "shuffle": True, **workers}
     assert epochs(on_ours(subclass), **options) == epochs(subclass, **options)
@@ -119,6 +121,21 @@ def test_a_resumed_persistent_loader_is_freed_without_a_collection():
     assert len(list(loader)) == 4
     alive = weakref.ref(loader)
     del loader
+    assert alive() is None
+
+
+def test_a_loader_that_its_collate_fn_refers_to_can_be_collected():
+    class Collating(DataLoader):
+        def __init__(self):
+            super().__init__([1], num_workers=1, persistent_workers=True, collate_fn=self.collate)
+
+        def collate(self, samples):
+            return samples
+
+    assert list(loader := Collating()) == [[1]]
+    alive = weakref.ref(loader)
+    del loader
+    gc.collect()
     assert alive() is None
 
 

@@ -161,6 +161,7 @@ def test_timeout(tmp_path):
 
 @pytest.mark.parametrize("kind", [Noisy, Stream])
 @pytest.mark.parametrize("victim", ["worker", "coordinator"])
+@pytest.mark.mostly_slow
 def test_a_kill_changes_nothing(tmp_path, kind, victim):
     calm = seeded(kind(400), persistent_workers=True)
     expected = [rows(calm), rows(calm)]
@@ -226,6 +227,7 @@ def test_manager_proxies_work_in_workers():
         assert list(DataLoader(shared, None, num_workers=2)) == list(range(60))
 
 
+@pytest.mark.slow
 def test_spawned_workers():
     loader = DataLoader(range(4), 2, num_workers=1, multiprocessing_context="spawn")
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
@@ -334,6 +336,7 @@ def test_a_wrong_state_is_refused():
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
+@pytest.mark.mostly_slow
 def test_nothing_outlives_the_trainer(ending):
     source = """
         assert "torch" not in sys.modules

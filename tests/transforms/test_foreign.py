@@ -158,6 +158,7 @@ def test_what_open_draws_from_a_modules_generator_is_left_alone(imported):
     assert np.array_equal(batch["data"], np.random.default_rng(0).permutation(9))
 
 
+@pytest.mark.slow
 def test_albumentations(imported):
     pytest.importorskip("albumentations")
     module = imported("""

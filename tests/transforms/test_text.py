@@ -19,6 +19,7 @@ TEXTS = ["Hello world", "", "naïve 東京 🙂", "a\n\n  b <|endoftext|>"]
 
 
 @pytest.mark.parametrize("form", ["name", "file", "folder", "object", "transformers", "function"])
+@pytest.mark.mostly_slow
 def test_every_form_gives_the_tokenizers_ids(gpt2, form):
     from tokenizers import Tokenizer
 

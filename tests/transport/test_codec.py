@@ -40,6 +40,7 @@ def same(one, other):
 
 
 @given(st.lists(values, max_size=3), st.sampled_from([0, 200, 1 << 16]))
+@pytest.mark.slow
 def test_values_come_back_whether_or_not_the_buffer_fits(written, size):
     arena = codec.Arena(private_buffer(size))
     for value in written:

@@ -147,6 +147,7 @@ def cluster(privilege, tmp_path):
         yield Cluster(tmp_path, stack)
 
 
+@pytest.mark.slow
 def test_a_host_is_cut_off_and_brought_back_and_another_vanishes(cluster):
     _, b = cluster.pool("a"), cluster.pool("b")
     cluster.read_until({"a", "b"}, {"a", "b"})
@@ -164,6 +165,7 @@ def test_a_host_is_cut_off_and_brought_back_and_another_vanishes(cluster):
     cluster.check_digests()
 
 
+@pytest.mark.slow
 def test_a_data_port_that_one_rank_cannot_reach(cluster):
     cluster.ip("rank1", f"route add blackhole {HOSTS['b']}")
     cluster.pool("a"), cluster.pool("b")
@@ -177,6 +179,7 @@ def test_a_data_port_that_one_rank_cannot_reach(cluster):
     cluster.check_digests()
 
 
+@pytest.mark.slow
 def test_a_pool_that_lacks_the_module_says_so_and_the_job_goes_on(cluster, tmp_path):
     (tmp_path / "empty").mkdir()
     _, b = cluster.pool("a"), cluster.pool("b", cwd=tmp_path / "empty")

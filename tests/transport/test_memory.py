@@ -140,6 +140,7 @@ def test_a_small_dev_shm_does_not_matter():
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.mostly_slow
 def test_a_large_array_is_paid_for_once(mapped, tmp_path):
     array = np.ones((2000, 100_000), np.uint8)
     np.save(tmp_path / "a.npy", array[: 2000 * mapped])

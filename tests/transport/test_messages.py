@@ -142,6 +142,7 @@ def absurd_message(rng, peers, tasks):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "live"])
+@pytest.mark.mostly_slow
 def test_absurd_messages_leave_the_coordinator_sound(kind):
     peers = [b"a", b"b", b"c"]  # each plays every role at once
     for seed in range(40):

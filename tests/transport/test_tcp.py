@@ -296,6 +296,7 @@ def test_a_port_in_use_is_named(key):
             dl.serve(Numbers(8), bind=address, key=key)
 
 
+@pytest.mark.slow
 def test_a_remote_trainer_that_is_only_stopped_keeps_its_connections(key, tmp_path):
     trainer = """
         import socket

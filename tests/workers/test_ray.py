@@ -145,6 +145,7 @@ def run_job(folder):
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="ray is not installed")
 @pytest.mark.timeout(180)
+@pytest.mark.slow
 def test_a_job_on_ray_outlives_a_node_and_follows_scale():
     if subprocess.call(["env", *ISOLATED, *ELSEWHERE, "true"]):
         pytest.skip("this needs unshare, ip and the right to make namespaces")

@@ -85,6 +85,7 @@ def test_ranks_take_the_batches_in_turn(stream, size, shuffle, world, last_batch
 
 @settings(max_examples=60)
 @given(streams().filter(lambda s: sum(s[0])), st.integers(1, 8), st.booleans(), st.integers(1, 3))
+@pytest.mark.slow
 def test_repeat_joins_whole_passes_in_full_batches(stream, size, shuffle, world):
     sizes, data, known = stream
     total, options = sum(sizes), {"shuffle": shuffle, "repeat": True}

@@ -83,6 +83,7 @@ def test_any_state_resumes_with_its_marks_and_without(pipeline, shuffle, repeat,
 
 @settings(max_examples=40)
 @given(pipelines(), st.integers(1, 3), st.integers(1, 4), st.integers(1, 9))
+@pytest.mark.slow
 def test_states_resume_on_other_ranks(pipeline, before, after, steps):
     options = {"shuffle": True, "repeat": True}
     whole = batches(*pipeline, before * steps + after * 5, **options)
@@ -107,6 +108,7 @@ def test_states_resume_on_other_ranks(pipeline, before, after, steps):
 
 @settings(max_examples=8)
 @given(pipelines(), st.booleans())
+@pytest.mark.slow
 def test_workers_give_the_same_bytes_and_states_that_resume(pipeline, shuffle):
     with loading(*pipeline, shuffle=shuffle) as loader:
         whole, _ = read(loader, 150)
@@ -142,6 +144,7 @@ def uncounted(cycled):
 
 @pytest.mark.parametrize("cycled", [False, True])
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.mostly_slow
 def test_resuming_costs_what_starting_does(tmp_path, cycled, shuffle):
     counted, states = Counted(tmp_path, cycled), []
     with loading(counted.data, 8, shuffle=shuffle) as loader:
@@ -160,6 +163,7 @@ def test_resuming_costs_what_starting_does(tmp_path, cycled, shuffle):
 
 @pytest.mark.parametrize("cycled", [False, True])
 @pytest.mark.parametrize("victims", [["worker"], ["worker", "coordinator"]])
+@pytest.mark.mostly_slow
 def test_replacing_a_process_reads_little_again(tmp_path, cycled, victims):
     counted = Counted(tmp_path, cycled)
     with loading(counted.data, 8, workers=2, prefetch=8) as loader:
@@ -174,6 +178,7 @@ def test_replacing_a_process_reads_little_again(tmp_path, cycled, victims):
 
 
 @pytest.mark.parametrize("cycled", [False, True])
+@pytest.mark.mostly_slow
 def test_through_a_service_one_ranks_state_resumes_all(tmp_path, address, cycled):
     counted = Counted(tmp_path, cycled)
 

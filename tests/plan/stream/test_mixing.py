@@ -24,6 +24,7 @@ def mixed(kind, weights, changes=None):
 
 
 @pytest.mark.parametrize("batch_size", [1, 5, 8, 20])
+@pytest.mark.mostly_slow
 def test_shares_are_exact_and_each_source_is_used_up_before_it_repeats(batch_size):
     data = mix(sources("streams"), {"a": 7, "b": 3}, source_field="source")
     found = batches(data, batch_size, 64 * 40 // batch_size, shuffle=True)

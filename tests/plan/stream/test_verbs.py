@@ -78,6 +78,7 @@ def test_stages_in_lanes_draw_numbers_of_their_own():
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 8, 64, 128])
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.mostly_slow
 def test_nothing_repeats_before_a_cycled_source_is_used_up(shards, shuffle):
     sizes = [768 // shards] * shards
     found = column(batches(Shards(sizes).cycle(), 4, 3 * 192, shuffle=shuffle))
@@ -171,6 +172,7 @@ BARREN = {
 
 
 @pytest.mark.parametrize("name", BARREN)
+@pytest.mark.mostly_slow
 def test_a_stream_with_nothing_left_is_an_error(name, monkeypatch):
     monkeypatch.setattr(barren, "SAMPLES", 20_000)
     with pytest.raises(dl.DataError, match="no sample"):
@@ -331,6 +333,7 @@ def sequence():
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.mostly_slow
 def test_runs_of_batches_that_straddle_two_lanes(world_size, sequence):
     data = Numbers(40_000).filter(bool).interleave(lanes=2).cycle(6002)
     with loading(data, 4, workers=2, rank=0, world_size=world_size, last_batch="drop") as loader:
