@@ -25,6 +25,16 @@ class Script:
     def __getitem__(self, index: int) -> Any:
         return self.read(index)
 
+    def loader(self, kind: Any, workers: int) -> Any:
+        return kind(
+            self,
+            self.batch_size,
+            shuffle=True,
+            num_workers=workers,
+            collate_fn=self.collate_fn,
+            persistent_workers=self.persistent_workers,
+        )
+
 
 def per_sample(workload: Callable[[], Any]) -> Callable[[], Script]:
     def script() -> Script:

@@ -25,13 +25,5 @@ def stock(script: Script, workers: int) -> Run:
 
 
 def _load(loader_class: Any, script: Script, workers: int) -> Run:
-    loader = loader_class(
-        script,
-        script.batch_size,
-        shuffle=True,
-        num_workers=workers,
-        collate_fn=script.collate_fn,
-        persistent_workers=script.persistent_workers,
-    )
-    for batch in epochs(loader):
+    for batch in epochs(script.loader(loader_class, workers)):
         yield [field.numpy() for field in batch]

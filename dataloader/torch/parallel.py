@@ -19,7 +19,7 @@ from dataloader.data.failure import Failure
 from dataloader.errors import WaitTimeout
 from dataloader.plan.shares import Share
 from dataloader.torch import pickling, processes, samplers
-from dataloader.torch.fetching import not_replayable
+from dataloader.torch.fetching import Job, not_replayable
 from dataloader.torch.iterators import DATAPIPES, Iterator, Step
 from dataloader.torch.maker import Reply
 from dataloader.torch.notes import Notes
@@ -57,6 +57,8 @@ class Frontier(NamedTuple):
 
 class Parallel(Iterator):
     """It borrows one of the loader's services, and returns it when its workers are done."""
+
+    _job: Job
 
     def __init__(self, loader: Any, start: Progress) -> None:
         if loader.prefetch_factor <= 0:

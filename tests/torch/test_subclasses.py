@@ -132,7 +132,8 @@ def test_a_loader_that_its_collate_fn_refers_to_can_be_collected():
         def collate(self, samples):
             return samples
 
-    assert list(loader := Collating()) == [[1]]
+    loader = Collating()
+    assert list(loader) == [[1]]
     alive = weakref.ref(loader)
     del loader
     gc.collect()
