@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import tempfile
@@ -15,6 +16,8 @@ from dataloader.sources.files.remote import cache, objects, systems
 from tests.support import descendants
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the web for a newer release
+# Tests give lambdas to torch's workers and ours. test_start_methods.py covers the other methods.
+multiprocessing.set_start_method("fork", force=True)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell ignores Ctrl-C in its background jobs, which the commands under test would inherit.

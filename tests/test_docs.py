@@ -68,7 +68,8 @@ def run(request, tmp_path, address):
     "page", [page for page in MANUAL if scripts(page) and page != TUTORIAL], ids=lambda p: p.name
 )
 def test_examples_run(page, run):
-    run("\n".join(scripts(page)))
+    # The blocks have no main guard, which the drop-in's workers need unless they are forked.
+    run("\n".join(["import multiprocessing as mp; mp.set_start_method('fork')", *scripts(page)]))
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_ctrl_c_while_workers_are_forked_is_raised_afterwards():
                 signal.raise_signal(signals.pop())
 
         os.register_at_fork(after_in_parent=interrupt)
-        loader = DataLoader(range(4), 2, num_workers=2)
+        loader = DataLoader(range(4), 2, num_workers=2, multiprocessing_context="fork")
         try:
             iter(loader)
         except KeyboardInterrupt:
