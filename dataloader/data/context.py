@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import numpy.random  # now, since numpy would open its files at the first batch
 from numpy.typing import DTypeLike
 
 from dataloader.data.batch import Array, Indices

@@ -79,7 +79,8 @@ def test_a_signal_stops_both_commands_and_leaves_nothing(python, job, address, n
 def test_a_signal_while_the_dataset_is_built_stops_serve(python, job, address):
     job.write_text('dataset.type = "slow:build"')
     job.with_name("slow.py").write_text(
-        "import time\ndef build():\n    print('building', flush=True)\n    time.sleep(600)"
+        # Python can miss a signal that comes just before a sleep, until that sleep ends.
+        "import time\ndef build():\n print('building', flush=True)\n while True: time.sleep(0.1)"
     )
     serve = python(*COMMAND, "serve", job, "--bind", address)
     wait_for(serve, "building")

@@ -271,6 +271,7 @@ def test_the_libraries_are_optional():
 )
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*ResourceWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:fastparquet")
 def test_corpus_against_fastparquet(corpus, name):
     path = corpus / "parquet" / name
     got = pd.DataFrame(read(Hive(path), 100))

@@ -179,14 +179,16 @@ def test_whatever_a_collate_function_returns():
             *(torch.ones(3).as_subclass(Tagged), torch.ones(2, 1).expand(2, 5)),
             torch.arange(24000.0).view(2, 3, 40, 100).to(memory_format=torch.channels_last),
             torch.ones(40_000, dtype=torch.bfloat16),
-            *(np.array(["a", "bc"]), np.array([None, 1]), np.array(3), np.arange(9)[::-2], frozen),
+            *(np.array(["a", "bc"]), np.array([None, 1]), np.array(3), np.arange(9)[::-2]),
             *(np.arange(9000).astype("datetime64[s]"), np.ones((100, 90), order="F")),
             [torch.tensor([i]) for i in range(200)],
+            frozen,
         ]
 
     ours, theirs = (
         list(each([0], num_workers=1, collate_fn=collate)) for each in (DataLoader, data.DataLoader)
     )
+    theirs[0][-1] = theirs[0][-1].copy()  # from Python 3.14, torch's stays read-only
     assert plain(ours) == plain(theirs)
 
 
