@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import numpy.random  # now, since numpy would open its files at the first batch
+from numpy import random as np_random  # now, or numpy would open its files at the first batch
 from numpy.typing import DTypeLike
 
 from dataloader.data.batch import Array, Indices
@@ -47,7 +47,7 @@ class Scope:
     def __init__(self, key: Key, allocate: Allocate = np.empty) -> None:
         self.key = key
         self.allocate = allocate
-        self.generator: np.random.Generator | None = None
+        self.generator: np_random.Generator | None = None
         self.epochs: Indices | None = None  # of the rows being read, if not all the key's
         self.key_read = False  # so what was made inside may differ from one epoch to the next
 
@@ -63,7 +63,7 @@ class Scope:
         # Each gets other bits: `random` and numpy are one algorithm, and would draw alike.
         bits = digest(*self.key, 1, size=40)
         random.seed(int.from_bytes(bits[:16]))
-        np.random.seed(struct.unpack("<4I", bits[16:32]))
+        np_random.seed(struct.unpack("<4I", bits[16:32]))
         if torch := sys.modules.get("torch"):
             # Datasets put `torch.initial_seed()` in an int64. Draws use only its low 32 bits.
             torch.default_generator.manual_seed(int.from_bytes(bits[32:]) % 2**63)
@@ -86,13 +86,13 @@ def notify(kind: NoticeKind, text: str) -> None:
         listen(kind, text)
 
 
-def rng() -> np.random.Generator:
+def rng() -> np_random.Generator:
     """The current batch's generator. Outside a loader, a fresh unseeded one."""
     scope = _current.get()
     if scope is None:
-        return np.random.default_rng()
+        return np_random.default_rng()
     if scope.generator is None:
-        scope.generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest(*scope.key))))
+        scope.generator = np_random.Generator(np_random.PCG64(int.from_bytes(digest(*scope.key))))
     return scope.generator
 
 
@@ -127,16 +127,16 @@ def set_row_epochs(epochs: Indices | None) -> None:
 
 def is_generator(value: object) -> bool:
     """Whether `value` is a generator that `Scope.seed` can reseed."""
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    kinds = (np_random.Generator, np_random.RandomState, random.Random)
     torch = sys.modules.get("torch")
     return issubclass(type(value), (*kinds, torch.Generator) if torch else kinds)
 
 
 def _reseed(generator: Any, bits: bytes) -> None:
-    if isinstance(generator, np.random.Generator):
+    if isinstance(generator, np_random.Generator):
         fresh = type(generator.bit_generator)(int.from_bytes(bits))
         generator.bit_generator.state = fresh.state
-    elif isinstance(generator, np.random.RandomState):
+    elif isinstance(generator, np_random.RandomState):
         if (name := generator.get_state(legacy=False)["bit_generator"]) == "MT19937":
             generator.seed(struct.unpack("<4I", bits))
         else:  # `seed` refuses these
@@ -153,7 +153,7 @@ def get_globals() -> list[Any]:
     torch = sys.modules.get("torch")
     return [
         random.getstate(),
-        np.random.get_state(legacy=False),
+        np_random.get_state(legacy=False),
         torch.get_rng_state() if torch else None,
     ]
 
@@ -164,16 +164,16 @@ def set_globals(states: Sequence[Any]) -> None:
     # numpy reads the key word by word, which is three times as fast from a list.
     if isinstance(numpy, dict) and isinstance(key := numpy["state"].get("key"), np.ndarray):
         numpy = numpy | {"state": numpy["state"] | {"key": key.tolist()}}
-    np.random.set_state(numpy)
+    np_random.set_state(numpy)
     if tensor is not None:
         sys.modules["torch"].set_rng_state(tensor.cpu())
 
 
 def _restorer(generator: Any) -> Callable[[], Any]:
     """What puts a generator back to where it is now."""
-    if isinstance(generator, np.random.Generator):
+    if isinstance(generator, np_random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, np_random.RandomState):
         return partial(generator.set_state, generator.get_state(legacy=False))
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())

@@ -79,6 +79,7 @@ def test_batches_recovery_checkpoints_and_exit_are_as_with_fork(tmp_path, method
             assert sorted(row[0] for batch in batches for row in batch) == sorted([*range(12)] * 3)
         assert job.stdout.readline() == "PicklingError\n"  # as in torch
         assert job.stdout.readline() == "0\n"
-        assert (children := descendants(root=job.pid))
+        children = descendants(root=job.pid)
+        assert children
         job.kill()
         until(lambda: gone(children))
