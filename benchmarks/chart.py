@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import ChainMap
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -85,14 +86,17 @@ def _text(x: int, y: int, text: str, attributes: str = "") -> str:
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("results", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument(
+    "results", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
+)
 @click.option("--out", default="docs/benchmark.svg", type=click.Path(path_type=Path))
-def main(results: Path, out: Path) -> None:
-    """Draw the RESULTS of `benchmarks.compare --json` as a bar chart."""
+def main(results: tuple[Path, ...], out: Path) -> None:
+    """Draw the RESULTS of runs of `benchmarks.compare --json` as one bar chart."""
     try:
-        chart = draw(json.loads(results.read_text()))
+        reports = [json.loads(path.read_text()) for path in results]
+        chart = draw(reports[0] | {"results": ChainMap(*(each["results"] for each in reports))})
     except (ValueError, KeyError, TypeError) as error:
-        message = f"{results} is not what `benchmarks.compare --json` saves: {error!r}"
+        message = f"the files are not what `benchmarks.compare --json` saves: {error!r}"
         raise click.ClickException(message) from error
     out.write_text(chart)
 
