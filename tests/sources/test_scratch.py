@@ -78,6 +78,32 @@ def test_workers_share_a_shard_from_a_server_without_ranges(store):
     assert sum(store.sent) < 1.2 * path.stat().st_size
 
 
+def test_a_process_that_opens_a_file_twice_fetches_it_whole_only_once(store):
+    store.ranges = False
+    (store.root / "f").write_bytes(contents := os.urandom(100_000))
+    storage = Storage(cache_limit=0)
+    (url,) = storage.find(f"{store.url}/f")
+    with storage.file(url).open(60_000) as ahead:
+        assert ahead.read() == contents[60_000:]
+        with storage.file(url).open() as behind:
+            assert behind.read() == contents
+    assert store.sent == [len(contents)]
+
+
+@pytest.mark.parametrize("versions", [True, False])
+def test_a_file_that_is_still_open_does_not_hide_its_new_contents(store, versions):
+    store.ranges, store.versions = False, versions
+    (store.root / "f").write_text("old")
+    (store.root / "next").write_text("new")
+    storage = Storage(cache_limit=0)
+    (url,) = storage.find(f"{store.url}/f")
+    with storage.file(url).open() as first:
+        assert first.read() == b"old"
+        (store.root / "next").replace(store.root / "f")
+        with storage.file(url).open() as second:
+            assert second.read() == b"new"
+
+
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("versions", [True, False])
 def test_the_next_epoch_has_a_shard_that_changed_but_kept_its_size(store, ranges, versions):

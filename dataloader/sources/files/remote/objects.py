@@ -11,6 +11,7 @@ An `Object` decides where a range is looked for before it is downloaded. Its `Or
 
 import hashlib
 import math
+import os
 import re
 import threading
 import time
@@ -19,6 +20,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 from uuid import UUID, uuid5
+from weakref import WeakValueDictionary
 
 from dataloader.data import spool
 from dataloader.errors import ConfigError, redacted
@@ -36,6 +38,10 @@ _SIGNATURE = re.compile(
     re.I,
 )
 _hosts_with_ranges: set[str] = set()
+# A process may open one object several times over, as when it takes on a lane that is far behind
+# its others. These readers share an origin, so that a copy of the whole object is fetched once.
+_origins_in_use: "WeakValueDictionary[str, Origin]" = WeakValueDictionary()
+os.register_at_fork(after_in_child=_origins_in_use.clear)  # their locks may be held
 
 
 class Object:
@@ -50,13 +56,16 @@ class Object:
         dataset: UUID,
         stat: Stat | None,
     ) -> None:
-        self._origin = origin = Origin(url, options, stat)
-        self.label, self.stat, self.size = origin.label, origin.stat, origin.size
+        origin = Origin(url, options, stat)
+        self.label, self.stat = origin.label, origin.stat
         self._cache, self._scratch = None if self.stat.size is None else cache, scratch
         self._cache_key = _key_of(url, options, self.stat)
         # Only copies of one dataset share what is kept without being asked for. A version may be
         # a time in whole seconds, so a later dataset could otherwise get a rewritten file's past.
         self._private_key = uuid5(dataset, self._cache_key).hex
+        if self.stat.version:
+            origin = _origins_in_use.setdefault(self._private_key, origin)
+        self._origin, self.size = origin, origin.size()
         if cache and not self._cache:
             cache.warn_once(
                 f"{redacted(origin.host)} gives no size for its files, so they are not cached"
@@ -106,7 +115,9 @@ class Origin:
         self._confirmed_at = -math.inf if stat else time.monotonic()
         self._whole_copy: Any = None  # bytes, or a map of them
         self._lock = threading.Lock()  # held during a request that may bring the whole object
-        self.size = len(self.fetch(0, 0, False)[1]) if self.stat.size is None else self.stat.size
+
+    def size(self) -> int:
+        return len(self.fetch(0, 0, False)[1]) if self.stat.size is None else self.stat.size
 
     @property
     def has_whole_copy(self) -> bool:
