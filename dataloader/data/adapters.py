@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from dataloader.errors import whole_number
+
 
 class Adapter:
     """A dataset that stands for `inner`, whose name messages and checkpoints then use."""
@@ -22,6 +24,11 @@ def origin(source: Any) -> Any:
 def viewed(source: Any) -> Any:
     """The whole dataset, of which `source` may be a part."""
     return viewed(source.inner) if isinstance(source, View) else source
+
+
+def size_of(source: Any) -> int:
+    """A random dataset's `size()`, which must be a whole number."""
+    return whole_number(f"{type(origin(source)).__name__}.size()", source.size())
 
 
 def corrections_of(source: Any) -> tuple[str, ...]:

@@ -15,9 +15,7 @@ from dataloader.errors import ConfigError, whole_number
 
 MAX_PERIOD = 1_000_000  # shares that need a longer pattern are rounded to millionths
 Weights = Mapping[str, float] | Sequence[float]
-WeightSteps = list[
-    tuple[int, dict[str, float]]
-]  # weights, each with the position that they start at
+WeightSteps = list[tuple[int, dict[str, float]]]  # positions, each with the weights from there on
 
 
 class Pattern(NamedTuple):

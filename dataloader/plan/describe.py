@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dataloader.data.adapters import corrections_of, fingerprint_of, origin
+from dataloader.data.adapters import corrections_of, fingerprint_of, origin, size_of
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import RandomDataset, is_stream, unwrap
 from dataloader.data.file_order import FileOrder
@@ -122,7 +122,7 @@ def _weights(pipeline: Pipeline) -> MixWeights | None:
 
 
 def _indexed(pipeline: Pipeline, spec: Spec, shuffle: bool, sampler: Any) -> tuple[Pipeline, Spec]:
-    samples = whole_number(f"{spec.name}.size()", pipeline.source.size())
+    samples = size_of(pipeline.source)
     if not isinstance(sampler, Sampler | BatchSampler | None):
         sampler = ListSampler(sampler, samples)
     changes: dict[str, Any] = {"grouped": makes_batches(sampler)}

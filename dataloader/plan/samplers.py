@@ -45,11 +45,8 @@ class SeededSampler(Sampler):
         return self._size
 
     def _key(self, purpose: bytes, epoch: int) -> Key:
-        return (
-            purpose,
-            self._drawn if self.seed is None else self.seed,
-            whole_number("epoch", epoch),
-        )
+        seed = self._drawn if self.seed is None else self.seed
+        return purpose, seed, whole_number("epoch", epoch)
 
 
 class SeekableSampler(SeededSampler):

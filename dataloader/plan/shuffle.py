@@ -3,6 +3,7 @@
 Checkpoints depend on these exact values, so they use nothing but wrapping integer arithmetic.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,20 @@ def permute(key: Key, size: int, start: int = 0, stop: int | None = None) -> Ind
     """Positions `start` to `stop` of the permutation of range(size) that `key` selects."""
     if size <= SORTED_UP_TO:
         return sort_by_hash(key, size)[start:stop]
-    return permute_at(key, size, np.arange(start, size if stop is None else min(stop, size)))
+    return _computed_at(key, size, np.arange(start, size if stop is None else min(stop, size)))
 
 
-def permute_at(key: Key, size: int, positions: Indices) -> Indices:
-    """The same at any positions, for a size above `SORTED_UP_TO`."""
+def permute_at(key: Key, size: int, positions: Indices, kept_up_to: int = SORTED_UP_TO) -> Indices:
+    """The same at any positions. A small permutation is worked out whole, and kept for reuse."""
+    if size <= max(SORTED_UP_TO, kept_up_to):
+        return _kept(key, size).take(positions)
+    return _computed_at(key, size, positions)
+
+
+_kept = lru_cache(maxsize=128)(permute)
+
+
+def _computed_at(key: Key, size: int, positions: Indices) -> Indices:
     keys, bits = _keys(key, size), (size - 1).bit_length()
     values = _feistel(positions.view(np.uint64), bits, keys)
     outside = np.flatnonzero(values >= np.uint64(size))

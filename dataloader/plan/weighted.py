@@ -145,10 +145,8 @@ class BudgetSampler(BatchSampler):
                 f"lengths[{over[0]}] is {given[over[0]]}, over the budget of {budget}. Raise the "
                 "budget, or cut or leave out such samples"
             )
-        self.seed, self._drawn = (
-            None if seed is None else whole_number("seed", seed),
-            secrets.randbits(63),
-        )
+        self.seed = None if seed is None else whole_number("seed", seed)
+        self._drawn = secrets.randbits(63)
         self._fingerprint = f"lengths {_checksum(given)}, budget {budget:g}"
         # A class is a length's leading bits, which unlike a logarithm are exact on every CPU.
         fractions, exponents = np.frexp(given.astype(np.float64))

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace as changed
 
-from dataloader.data.adapters import origin
+from dataloader.data.adapters import origin, size_of
 from dataloader.data.batch import Indices
 from dataloader.data.context import digest_text
 from dataloader.data.dataset import RandomDataset, StreamDataset
@@ -149,7 +149,7 @@ def _lane_count(pipeline: Pipeline, sizes_of: SizesOf) -> int:
 
 
 def _inputs(source: Any, sizes_of: SizesOf) -> int | None:
-    return _size(source) if isinstance(source, RandomDataset) else sizes_of(source)[0]
+    return size_of(source) if isinstance(source, RandomDataset) else sizes_of(source)[0]
 
 
 @dataclass
@@ -193,7 +193,7 @@ class Chooser:
         source, name = pipeline.source, type(origin(pipeline.source)).__name__
         indexed = Reading(name, seed, shuffle, turn, MIN_WINDOW, sized=True, skips=True)
         if isinstance(source, RandomDataset):
-            return source, changed(indexed, size=_size(source))
+            return source, changed(indexed, size=size_of(source))
         if is_built_in(source) and isinstance(source, PackedStream):
             return self._table(pipeline, indexed)
         if is_built_in(source) and (
@@ -274,10 +274,6 @@ class Chooser:
 
 def _power_of_two(most: int) -> int:
     return 1 << max(0, most.bit_length() - 1)
-
-
-def _size(source: RandomDataset) -> int:
-    return whole_number(f"{type(origin(source)).__name__}.size()", source.size())
 
 
 def _once_each(sizes_of: SizesOf) -> SizesOf:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from dataloader.data.context import digest, set_row_epochs
 from dataloader.data.failure import Failed, Failure
 from dataloader.data.fields import Samples
 from dataloader.data.stages import Stage, StageFailure
-from dataloader.plan.shuffle import permute, permute_at
+from dataloader.plan.shuffle import permute_at
 from dataloader.plan.stream.layout import Reading, lane_name, samples_in_lane
 from dataloader.plan.stream.windows import Source
 
@@ -78,7 +77,7 @@ class IndexSource(Source):
         if self._reading.shuffled:
             for part in np.split(np.arange(len(epochs)), np.flatnonzero(np.diff(epochs)) + 1):
                 key = b"samples", self._reading.seed, epochs.item(part[0])
-                indices[part] = _shuffled(key, self._size, indices[part])
+                indices[part] = permute_at(key, self._size, indices[part], KEPT_UP_TO)
         if not self._read:
             return {"index": indices, "epoch": epochs}
         try:
@@ -102,17 +101,6 @@ class IndexSource(Source):
 
 def _turn(passes: int, lanes: int) -> int:
     return passes and int.from_bytes(digest(b"turn", passes)) % lanes
-
-
-def _shuffled(key: Any, size: int, positions: Indices) -> Indices:
-    return (
-        _cached_permutation(key, size)[positions]
-        if size <= KEPT_UP_TO
-        else permute_at(key, size, positions)
-    )
-
-
-_cached_permutation = lru_cache(maxsize=64)(permute)
 
 
 @dataclass(frozen=True)

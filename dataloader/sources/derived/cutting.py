@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from dataloader.data import copies, fields
-from dataloader.data.adapters import View, origin, viewed
+from dataloader.data.adapters import View, origin, size_of, viewed
 from dataloader.data.context import Scope, keeping_generators
 from dataloader.data.dataset import Indexed, RandomDataset, is_stream
 from dataloader.data.pipeline import Pipeline
@@ -47,8 +47,8 @@ def select(pipeline: Pipeline, given: Any) -> Pipeline:
         if isinstance(source, RandomDataset):
             instead = "Put it before .filter() and .flat_map()"
         raise ConfigError(f".select() needs indices, and a stream has none. {instead}")
-    listed = ListSampler(given, _size(source), ".select()")
-    identity = f"select({listed.fingerprint()} of {_size(source)})"
+    listed = ListSampler(given, size_of(source), ".select()")
+    identity = f"select({listed.fingerprint()} of {size_of(source)})"
     view = Selected(source, listed.size(), partial(np.take, listed.indices()), identity)
     return replace(pipeline, source=view)
 
@@ -59,7 +59,7 @@ def take(pipeline: Pipeline, count: int) -> Pipeline:
     if pipeline.in_lanes and count:
         count, rest = keeping_generators(partial(_inputs_for, pipeline, count))
     if isinstance(source := pipeline.source, RandomDataset):
-        view: Any = Selected(source, min(count, _size(source)), None, f"take({count})")
+        view: Any = Selected(source, min(count, size_of(source)), None, f"take({count})")
     else:
         view = parts.first(source, count, pipeline.max_shards)
     taken = replace(pipeline, source=view)
@@ -96,7 +96,7 @@ def _outcomes(pipeline: Pipeline) -> Iterator[list[Any]]:
     if isinstance(source, RandomDataset):
         read = copies.opened(source).next
         stages = (Stage("map", lambda index: _row(read(np.array([index])))), *stages)
-        blocks: Any = ([index] for index in range(_size(source)))
+        blocks: Any = ([index] for index in range(size_of(source)))
     else:
         stages = (Stage("map", source._decoder), *stages) if is_encoded(source) else stages
         head = parts.Head(copies.deep(source), "", 1 << 62, pipeline.max_shards)
@@ -163,7 +163,7 @@ def _part(source: Any, seed: int, low: Fraction, high: Fraction) -> Any:
     key, identity = (b"split", seed, _depth(source)), f"split({low} to {high}, seed={seed})"
     if not isinstance(source, RandomDataset):
         return parts.hashed_between(parts.within_size(source), key, low, high, identity)
-    size = _size(source)
+    size = size_of(source)
     start, stop = round(low * size), round(high * size)
     return Selected(source, stop - start, Permuted(key, size, start), f"{identity} of {size}")
 
@@ -188,10 +188,6 @@ def _edges(shares: Any) -> list[Fraction]:
 
 def _depth(source: Any) -> int:
     return 1 + _depth(source.inner) if isinstance(source, View) else 0
-
-
-def _size(source: RandomDataset) -> int:
-    return whole_number(f"{type(origin(source)).__name__}.size()", source.size())
 
 
 def _refuse_late(pipeline: Pipeline, verb: str) -> None:

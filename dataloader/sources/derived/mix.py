@@ -27,10 +27,9 @@ from dataloader.data.file_order import FileOrder
 from dataloader.data.pipeline import Mixture, Pipeline
 from dataloader.data.weights import Schedule, Weights
 from dataloader.errors import ConfigError, whole_number
-from dataloader.plan.shuffle import SORTED_UP_TO, permute
+from dataloader.plan.shuffle import permute_at
 from dataloader.sources.arrays import in_bounds
 from dataloader.sources.derived.combined import Combined, Source, compare_classes, pipeline_of
-from dataloader.sources.derived.views import small_permutation
 
 
 def mix(
@@ -172,11 +171,7 @@ def _shuffled(key: context.Key, size: int, turns: Indices) -> Indices:
     """The sample for each of a source's turns, with a new permutation for each pass."""
     passes, places = np.divmod(turns, size)
     breaks = np.flatnonzero((np.diff(turns) != 1) | (np.diff(passes) != 0)) + 1
-    runs = []
-    for first, count in zip([0, *breaks], np.diff([0, *breaks, len(turns)]), strict=True):
-        which, start = (*key, int(passes[first])), int(places[first])
-        if size <= SORTED_UP_TO:  # any part of these costs as much as the whole
-            runs.append(small_permutation(which, size)[start : start + count])
-        else:
-            runs.append(permute(which, size, start, start + count))
-    return np.concatenate(runs)
+    runs = pairwise([0, *breaks, len(turns)])
+    return np.concatenate(
+        [permute_at((*key, passes.item(start)), size, places[start:stop]) for start, stop in runs]
+    )

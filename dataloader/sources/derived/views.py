@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from dataloader.data.batch import Indices
 from dataloader.data.context import Key
 from dataloader.data.dataset import RandomDataset, StreamDataset
 from dataloader.data.stages import is_rowwise
-from dataloader.plan.shuffle import SORTED_UP_TO, permute, permute_at
+from dataloader.plan.shuffle import permute_at
 from dataloader.sources.arrays import in_bounds
 
 
@@ -53,13 +52,7 @@ class Permuted:
     start: int
 
     def __call__(self, indices: Indices) -> Indices:
-        if self.size <= SORTED_UP_TO:
-            return small_permutation(self.key, self.size).take(indices + self.start)
         return permute_at(self.key, self.size, indices + self.start)
-
-
-# A permutation of up to `SORTED_UP_TO` numbers is worked out whole, so it is worth keeping.
-small_permutation = lru_cache(maxsize=128)(permute)
 
 
 class Streamed(Adapter, StreamDataset):
