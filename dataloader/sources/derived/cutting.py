@@ -27,6 +27,7 @@ from dataloader.errors import ConfigError, DataError, warn, whole_number
 from dataloader.plan.samplers import ListSampler
 from dataloader.sources.derived import parts
 from dataloader.sources.derived.concat import ConcatStream, joined, regrouping_verb
+from dataloader.sources.derived.parts.head import Head
 from dataloader.sources.derived.views import Permuted, Selected, Streamed
 from dataloader.sources.wrapped import is_shuffled
 
@@ -99,7 +100,7 @@ def _outcomes(pipeline: Pipeline) -> Iterator[list[Any]]:
         blocks: Any = ([index] for index in range(size_of(source)))
     else:
         stages = (Stage("map", source._decoder), *stages) if is_encoded(source) else stages
-        head = parts.Head(copies.deep(source), "", 1 << 62, pipeline.max_shards)
+        head = Head(copies.deep(source), "", 1 << 62, pipeline.max_shards)
         head.open(0)
         blocks = iter(partial(head.next_undecoded, TRIED), None)
     failures = 0  # in a row

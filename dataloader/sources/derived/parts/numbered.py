@@ -1,103 +1,29 @@
-"""Parts of a stream. Each reads its stream undecoded, and passes on the records that it keeps.
+"""Parts that know their records by position: of tables, and of most other streams."""
 
-| Verb | Stream | Class |
-|---|---|---|
-| `take` or `split` | A table | `TablePart` |
-| `split` | Lines of text | `LinePart` |
-| `take` | Any other, if its shards' sizes are unknown | `Head` |
-| `take` or `split` | Any other | `Numbered` |
-
-`split` hashes a number that each record has however the stream is read. Each part keeps one range
-of the hashes, so for `.split([0.8, 0.2])`:
-
-    record's number     0      1      2      3      4
-    its hash, of 1      0.31   0.93   0.07   0.66   0.85
-    kept by             first  second first  first  second
-
-| In | A record's number is |
-|---|---|
-| A table | Its row in the whole table |
-| Lines, which a shuffle enters in the middle of a file | Its byte offset and its bytes' checksum |
-| Any other stream | Its shard, and its position in that |
-
-Users' splits depend on these numbers and on the hash, so neither may ever change.
-"""
-
-import struct
-import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dataloader.data import context, fields, joining
-from dataloader.data.adapters import View, origin
+from dataloader.data.adapters import origin
 from dataloader.data.batch import Fields, Indices
 from dataloader.data.columns import offsets_of
 from dataloader.data.draws import states_of
 from dataloader.data.fields import Samples
-from dataloader.data.skippable import skippable
-from dataloader.data.stages import is_rowwise
-from dataloader.data.streams import (
-    FileStream,
-    PackedStream,
-    Relay,
-    Resident,
-    Strata,
-    can_skip,
-    has_state,
-    is_built_in,
-    is_encoded,
-)
-from dataloader.errors import ConfigError
-from dataloader.plan.shuffle import scramble
-from dataloader.plan.stream.defaults import stream_sizes
+from dataloader.data.streams import PackedStream, Resident, Strata, can_skip
+from dataloader.sources.derived.parts.base import Part
+from dataloader.sources.derived.parts.hashes import HashRange
 from dataloader.sources.tables.rearranged import TableStrata
 
-HASH_BITS = 53
 SHARD_BITS = 40  # of a record's number, for its position in its shard
 HASHED = 8192  # numbers at a time; so many stay in the CPU's cache
 READ = 32  # the most records that are read at once in order to keep fewer
 _NONE = np.empty(0, np.int64)
 
 
-@dataclass(frozen=True)
-class HashRange:
-    """Keeps the records whose numbers hash to between `low` and `high`."""
-
-    key: context.Key
-    low: int
-    high: int
-
-    @cached_property
-    def _words(self) -> tuple[int, int]:
-        return struct.unpack("<2Q", context.digest(*self.key))
-
-    def keeps(self, numbers: Any) -> Any:
-        """For one int, or for an array of uint64."""
-        hashes = scramble(numbers, self._words) >> (64 - HASH_BITS)
-        return (self.low <= hashes) & (hashes < self.high)
-
-
-class _Part(View, Relay):
-    def __init__(self, inner: Any, identity: str) -> None:
-        self.inner, self._identity, self.shards = inner, identity, inner.shards
-        self._resemble([inner])
-        self._decoder = inner._decoder if is_encoded(inner) else None
-        self.most_samples = inner.most_samples if self._built_in else None
-        self.rowwise = is_rowwise(inner)
-
-    def _sample_bytes(self) -> int | None:
-        return self.inner._sample_bytes()  # type: ignore[no-any-return]
-
-    def _has_state(self) -> bool:
-        return has_state(self.inner if self._reader is None else self._reader)
-
-
-class Numbered(_Part):
+class Numbered(Part):
     """The records that `hashes` keeps, or all, among the first `limits[shard]` of each shard.
 
     Positions are hashed ahead, thousands at a time. Say that it stands at position 2, keeps 4, 5,
@@ -280,149 +206,3 @@ class ResidentPart(Resident):
         self._table.store, self._table.note = self.store, self.note
         rows = indices if self._rows is None else self._rows.take(indices).astype(np.int64)
         return self._table.next(rows)
-
-
-class LinePart(_Part):
-    """The lines that `hashes` keeps. Their files' names and order do not matter."""
-
-    def __init__(self, inner: Any, identity: str, hashes: HashRange) -> None:
-        super().__init__(inner, identity)
-        self._hashes, self._lines = hashes, inner
-
-    def in_strata(self, count: int) -> Strata | None:
-        strata = self.inner.in_strata(count)
-        return strata and LinePartStrata(self, strata)
-
-    def open(self, shard: int) -> None:
-        self._begin(self._lines, shard)
-
-    def next_undecoded(self, count: int, /) -> Samples | None:
-        keeps = self._hashes.keeps  # of a line's byte offset, `each[1]`, and bytes, `each[-1]`
-        while lines := self._read(count):
-            if kept := [each for each in lines if keeps(each[1] << 32 | zlib.crc32(each[-1]))]:
-                return kept
-        return None
-
-    def state_dict(self) -> Any:
-        return self._reader.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self._reader.load_state_dict(state)
-
-
-class LinePartStrata(LinePart, Strata):
-    def __init__(self, inner: LinePart, strata: Strata) -> None:
-        super().__init__(strata, "", inner._hashes)
-        self.inner = inner
-
-    def open(self, shard: int) -> None:
-        self._lines.shuffled = self.shuffled
-        super().open(shard)
-
-    def contents(self) -> int | None:
-        return self._lines.contents()  # type: ignore[no-any-return]
-
-
-class Head(_Part):
-    """The first `count` samples of a stream of unknown sizes, as one shard.
-
-    Under `skip_errors`, a loader ends a shard at its damage, which here would end the whole stream.
-    So this passes over the rest of up to `max_shards` damaged shards itself.
-    """
-
-    def __init__(self, inner: Any, identity: str, count: int, max_shards: int) -> None:
-        super().__init__(inner, identity)
-        size, self._max_shards = inner.size(), max_shards
-        self._count = count if size is None else min(count, size)
-        self._size, self.shards = None if size is None else self._count, 1
-        self.most_samples = min(self._count, self.most_samples or self._count)
-
-    def size(self) -> int | None:
-        return self._size
-
-    def open(self, shard: int) -> None:
-        self._given = self._damaged = 0
-        self._open_from(0)
-
-    def _open_from(self, shard: int) -> None:
-        self._shard = shard
-        while self._shard < self.inner.shards:
-            try:
-                return self._begin(self.inner, self._shard, again=self.inner.shards > 1)
-            except Exception as error:
-                self._tolerate(error)
-                self._shard += 1
-
-    def _tolerate(self, error: Exception) -> None:
-        """Raise, unless the open shard may end at this error."""
-        self._damaged += 1
-        text = f"shard {self._shard}: {type(error).__name__}: {error}"
-        if self._size is not None or not skippable(error):
-            raise error
-        if self._damaged <= self._max_shards:
-            return context.notify("advice", f"skipped the rest of a shard: {text}")
-        if self.inner.shards == 1:
-            raise error
-        raise ConfigError(  # which no later skip_errors passes over
-            f"{text}. To end such shards at the damage, put "
-            f".skip_errors(max_shards={self._damaged}) before .take()"
-        ) from error
-
-    def next_undecoded(self, count: int, /) -> Samples | None:
-        while self._given < self._count and self._shard < self.inner.shards:
-            try:
-                samples = fields.as_samples(self._read(min(count, self._count - self._given)))
-            except Exception as error:
-                self._tolerate(error)
-                samples = []
-            if read := fields.count(samples):
-                self._given += read
-                return samples
-            self._open_from(self._shard + 1)
-        return None
-
-    def state_dict(self) -> tuple[int, int, Any]:
-        return self._given, self._shard, self._reader.state_dict()
-
-    def load_state_dict(self, state: tuple[int, int, Any]) -> None:
-        self._given = state[0]
-        self._open_from(state[1])
-        if self._shard < self.inner.shards:
-            self._reader.load_state_dict(state[2])
-
-
-def first(stream: Any, count: int, max_shards: int = 0) -> Relay:
-    """The first `count` samples, shard by shard."""
-    (size, sizes), identity = stream_sizes(stream), f"take({count})"
-    if size is None or sizes is None:
-        return Head(stream, identity, count, max_shards)
-    ends = sizes.cumsum().clip(max=min(count, size))
-    limits = np.diff(ends, prepend=0)[: ends.searchsorted(min(count, size)) + 1]
-    return _numbered_class(stream)(stream, identity, limits, None)
-
-
-def within_size(stream: Any) -> Any:
-    """The stream, cut to its `size()` unless its shards' sizes add up to that.
-
-    A loader would cut it too, but which samples it kept would depend on its number of lanes.
-    """
-    size, sizes = stream_sizes(stream)
-    if size is None or not stream.shards:
-        return stream
-    is_sum = stream.shard_size(0) is not None and sizes is not None and size == sizes.sum()
-    return stream if is_sum else first(stream, size)
-
-
-def hashed_between(
-    stream: Any, key: context.Key, low: Fraction, high: Fraction, identity: str
-) -> Relay:
-    """The records that hash to between `low` and `high`, of 1."""
-    hashes = HashRange(key, int(low * 2**HASH_BITS), int(high * 2**HASH_BITS))
-    has_strata = is_built_in(stream) and type(stream).in_strata is not FileStream.in_strata
-    if has_strata and is_encoded(stream):  # so it is lines of text
-        return LinePart(stream, identity, hashes)
-    return _numbered_class(stream)(stream, identity, stream_sizes(stream)[1], hashes)
-
-
-def _numbered_class(stream: Any) -> type[Numbered]:
-    return TablePart if isinstance(stream, PackedStream) and is_built_in(stream) else Numbered
