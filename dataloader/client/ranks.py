@@ -55,8 +55,7 @@ def check_ranks(spec: Spec, steps: Steps, cursor: Cursor) -> None:
     ):
         advice.append(
             f"size={spec.size} is no multiple of the {step} samples in a step, so in later epochs "
-            "each rank must also read samples that are for other ranks. "
-            f"Use size={-(-spec.size // step) * step}"
+            f"some samples must be read twice. Use size={-(-spec.size // step) * step}"
         )
     for text in advice:
         warn(text)
