@@ -38,6 +38,12 @@ def kill(process):
     until(lambda: gone(family))
 
 
+def why_no_batch(batches):
+    with pytest.raises(dl.ServiceError) as raised:
+        next(batches)
+    return str(raised.value)
+
+
 @pytest.fixture
 def serve(command, policy, address, tmp_path):
     """Starts `dataloader serve` on `dataset(policy)`, with no workers of its own."""
@@ -89,8 +95,8 @@ def test_a_killed_external_pool_is_waited_for(policy, address, command):
         with dl.connect(address, timeout=0.5) as loader:
             loader.load_state_dict(state)
             batches = iter(loader)
-            with pytest.raises(dl.ServiceError, match="Check that it has workers"):
-                next(batches)
+            # The coordinator may learn that the pool has gone only at its next round of pings.
+            until(lambda: "Check that it has workers" in why_no_batch(batches))
             assert not descendants("worker")
             command("worker", "--connect", address, "-n", 1)
             while len(seen) < len(undisturbed(policy)):
